@@ -1,0 +1,1 @@
+"""The `twinserve` command and the local launcher."""

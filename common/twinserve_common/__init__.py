@@ -1,0 +1,1 @@
+"""What the gateway and the workers share. Nothing here needs torch."""

@@ -1,0 +1,62 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from twinserve_common.errors import StartupError
+
+_METADATA = ["*.json", "*.jinja", "*.model", "*.txt"]
+
+
+def fetch_metadata(model: str, revision: str | None) -> Path:
+    """The folder that holds the model's config and tokenizer."""
+    folder = _fetch(model, revision, _METADATA)
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"{model} has no config.json")
+    return folder
+
+
+def fetch_weights(model: str, revision: str | None) -> list[Path]:
+    """The model's safetensors shards."""
+    index = fetch_metadata(model, revision) / "model.safetensors.index.json"
+    names = ["model.safetensors"]
+    if index.is_file():
+        names = sorted(set(read_json(index).get("weight_map", {}).values()))
+    folder = _fetch(model, revision, names)
+    for name in names:
+        if not (folder / name).is_file():
+            raise StartupError(
+                f"{model} has no {name}; weights must be safetensors "
+                "(--load-format dummy serves a config alone)"
+            )
+    return [folder / name for name in names]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def _fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
+    if Path(model).is_dir():
+        return Path(model)
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(
+                model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
+    except Exception as error:  # The hub client raises its own errors, OS errors and HTTP ones.
+        reason = str(error).strip().partition("\n")[0]
+        raise StartupError(
+            f"{model} is not a folder, and could not be fetched from the hub: {reason}"
+        ) from error

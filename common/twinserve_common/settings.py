@@ -1,0 +1,30 @@
+"""What the command line hands to each kind of process. None means: choose for this machine."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    model: str
+    revision: str | None = None
+    served_model_name: str | None = None
+    host: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int = 50051
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    model: str
+    revision: str | None = None
+    load_format: str = "auto"
+    device: str = "auto"
+    dtype: str = "auto"
+    context_length: int | None = None
+    chunked_prefill_size: int | None = None
+    max_running_requests: int | None = None
+    max_total_tokens: int | None = None
+    mem_fraction_static: float | None = None
+    cuda_graph_max_bs: int | None = None
+    # How many workers divide this device's memory between them.
+    device_sharers: int = 1

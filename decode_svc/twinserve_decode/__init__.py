@@ -1,0 +1,1 @@
+"""The decode tier: produces every output token, in continuous batches."""

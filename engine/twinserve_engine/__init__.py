@@ -1,0 +1,1 @@
+"""What both tiers run on: models, caches, transports and the step loop."""

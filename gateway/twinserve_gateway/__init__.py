@@ -1,0 +1,1 @@
+"""The gateway: REST and gRPC fronts, text in and out, and routing."""

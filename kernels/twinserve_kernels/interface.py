@@ -1,0 +1,162 @@
+"""The operations that a model is made of.
+
+Activations are [T, width] in the back end's `dtype`. An input may be a column slice of a wider
+tensor: its rows have any stride and its columns are adjacent. Inputs are left unchanged unless an
+operation says otherwise. No operation reads a tensor's value on the host.
+
+Packed weights and the KV cache are in layouts that only their back end knows. Weights arrive as
+CPU tensors in bf16, fp16 or fp32. Caches start uninitialised and are reused without clearing.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from twinserve_kernels.batch import Batch
+from twinserve_kernels.parameters import (
+    GqaParameters,
+    KdaParameters,
+    MlaParameters,
+    Norm,
+    RouterParameters,
+    SamplingRows,
+)
+
+Packed: TypeAlias = Any
+"""Weights in a back end's own layout, good only for passing back to it."""
+
+GatedWeights: TypeAlias = tuple[Tensor, Tensor, Tensor]
+"""A SwiGLU block: gate [width, hidden], up [width, hidden] and down [hidden, width]."""
+
+
+class Kernels(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+    """Of activations and of the KV cache."""
+
+    # Weights
+
+    def pack_matrix(self, weight: Tensor) -> Packed:
+        """[outputs, inputs], for `linear`, `embed` and `route`."""
+
+    def pack_mlp(self, weights: GatedWeights) -> Packed:
+        """For `mlp`."""
+
+    def pack_experts(self, count: int, load: Callable[[int], GatedWeights]) -> Packed:
+        """For `experts`. `load` is called once per expert, so that only one is unpacked at once."""
+
+    def pack_latent_up(self, key_up: Tensor, value_up: Tensor) -> Packed:
+        """[heads, nope_dim, latent_dim] and [heads, value_dim, latent_dim], for `mla`."""
+
+    # The KV cache
+
+    def new_kv_cache(self, layers: int, pages: int, heads: int, width: int) -> Tensor:
+        """[layers, pages, ...], where `cache[layer]` is what `gqa` and `mla` take.
+
+        A token's `width` channels are its key then its value for GQA, and its normalised latent
+        then its rotated key for MLA, which has one head.
+        """
+
+    def read_kv(self, cache: Tensor, cache_rows: Tensor) -> Tensor:
+        """[layers, heads, tokens, width] for int32 rows `page * PAGE_SIZE + offset`."""
+
+    def write_kv(self, cache: Tensor, cache_rows: Tensor, values: Tensor) -> None:
+        """The reverse of `read_kv`."""
+
+    # A forward pass
+
+    def prepare(self, batch: Batch) -> Batch:
+        """Adds whatever the back end derives once per step. Operations take the result."""
+
+    def embed(self, table: Packed, scale: float, batch: Batch) -> Tensor:
+        """`table[batch.token_ids] * scale`."""
+
+    def norm(self, x: Tensor, norm: Norm, batch: Batch) -> Tensor: ...
+
+    def add_norm(
+        self, residual: Tensor, update: Tensor, scale: float, norm: Norm, batch: Batch
+    ) -> Tensor:
+        """Does `residual += scale * update` in place, and returns the norm of the sum."""
+
+    def linear(self, x: Tensor, matrix: Packed, batch: Batch, out: Tensor | None = None) -> Tensor:
+        """`x @ matrix.T`. `out`, if given, is contiguous and fp32, and takes the unrounded sums."""
+
+    def mlp(self, x: Tensor, weights: Packed, limit: float, batch: Batch) -> Tensor:
+        """`down(min(silu(gate(x)), limit) * clamp(up(x), -limit, limit))`; `limit` may be inf."""
+
+    def route(
+        self, x: Tensor, matrix: Packed, router: RouterParameters, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """Expert ids [T, top_k] in int32 and their weights in fp32, from fp32 logits."""
+
+    def experts(
+        self,
+        x: Tensor,
+        weights: Packed,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        limit: float,
+        addend: Tensor | None,
+        batch: Batch,
+    ) -> Tensor:
+        """`addend` + the weighted sum of each row's experts, each computed as in `mlp`.
+
+        An id outside the packed experts adds nothing.
+        """
+
+    def gqa(self, qkv: Tensor, layer: GqaParameters, cache: Tensor, batch: Batch) -> Tensor:
+        """Normalises and rotates, appends to the cache, and attends: [T, heads * head_dim].
+
+        `qkv` is [T, (heads + 2 * kv_heads) * head_dim], and may be overwritten.
+        """
+
+    def mla(
+        self,
+        query: Tensor,
+        latent: Tensor,
+        gate: Tensor | None,
+        latent_up: Packed,
+        layer: MlaParameters,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """Normalises and rotates, appends to the cache, and attends: [T, heads * value_dim].
+
+        `query` is [T, heads * (nope_dim + rope_dim)] and `latent` is [T, latent_dim + rope_dim];
+        both may be overwritten. Each head's output is multiplied by the sigmoid of `gate`
+        [T, heads].
+        """
+
+    def kda(
+        self,
+        qkv: Tensor,
+        decay: Tensor,
+        beta: Tensor,
+        gate: Tensor,
+        layer: KdaParameters,
+        conv_state: Tensor,
+        recurrent_state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """Convolution, delta rule and gated norm, updating the states in place: [T, width].
+
+        With width = heads * head_dim, the inputs are raw projections: `qkv` [T, 3 * width],
+        `decay` and `gate` [T, width], and `beta` [T, heads]. `conv_state` is
+        [slots, taps - 1, 3 * width] in `dtype`, the latest inputs, oldest first.
+        `recurrent_state` is [slots, heads, key channel, value channel] in fp32.
+        """
+
+    def sample(self, logits: Tensor, rows: SamplingRows, batch: Batch) -> None:
+        """Fills the outputs of `rows` from contiguous fp32 logits [R, vocabulary]."""
+
+    # Graphs
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        """Returns a function that repeats the launches of `step` on the same addresses.
+
+        `step` may call only the operations above and take views. It may or may not be run for
+        real here, so its batch must be all padding. It leaves its results in buffers that it was
+        given: the tensors that it makes share their memory with those of other captured steps.
+        """

@@ -1,0 +1,94 @@
+"""The constants and small weights of each fused operation. Tensors are fp32, on the device."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """RMS norm: `x / sqrt(mean(x^2) + eps) * weight`."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class GqaParameters:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    # [positions, head_dim], cosines then sines. Channel i pairs with i + head_dim / 2.
+    rotary: Tensor
+    # Per head, before the rotation. Both or neither.
+    query_norm: Norm | None
+    key_norm: Norm | None
+
+
+@dataclass(frozen=True, slots=True)
+class MlaParameters:
+    heads: int
+    latent_dim: int
+    nope_dim: int
+    rope_dim: int
+    value_dim: int
+    scale: float
+    # [positions, rope_dim], laid out and paired as for GQA. None leaves the channels unrotated.
+    rotary: Tensor | None
+    latent_norm: Norm
+
+
+@dataclass(frozen=True, slots=True)
+class KdaParameters:
+    heads: int
+    head_dim: int
+    conv_weight: Tensor  # [taps, 3 * heads * head_dim]; the last tap multiplies the current token
+    decay_rate: Tensor  # [heads], exp(A_log)
+    decay_bias: Tensor  # [heads * head_dim]
+    # With z = decay + decay_bias, the log decay is `lower_bound * sigmoid(decay_rate * z)`,
+    # or `-decay_rate * softplus(z)` when this is None.
+    lower_bound: float | None
+    output_norm: Norm  # [head_dim], shared by the heads
+
+
+@dataclass(frozen=True, slots=True)
+class RouterParameters:
+    """Scores are the softmax of the logits, or their sigmoid when there is a `bias`.
+
+    Selection is on score + bias: rank `groups` equal groups by the sum of their two best, keep
+    `kept_groups`, and take the `top_k` best experts in those. Ties go to the lower index.
+    The weights are the unbiased scores, divided by their sum + 1e-20 if `normalize`, times `scale`.
+    """
+
+    top_k: int
+    normalize: bool
+    scale: float
+    bias: Tensor | None  # [experts]
+    groups: int
+    kept_groups: int
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingRows:
+    """What the sampler reads and writes, for R rows.
+
+    A row with temperature 0 takes its first largest logit. Otherwise p = softmax(logits /
+    temperature). top_k keeps every token as likely as the k-th, then top_p keeps every token as
+    likely as the one at which the kept mass, likeliest first, reaches top_p of its total. The
+    token is the first kept one, in id order, at which the running sum exceeds `uniform` times the
+    kept mass. Whatever the logits hold, NaN included, every id written is inside the vocabulary.
+    """
+
+    temperature: Tensor  # [R] fp32
+    top_p: Tensor  # [R] fp32, in (0, 1]
+    top_k: Tensor  # [R] int32; 0 keeps all
+    uniform: Tensor  # [R] fp32, in [0, 1)
+    top_count: Tensor  # [R] int32, how many of the likeliest tokens to report
+
+    token_ids: Tensor  # out [R] int32
+    logprobs: Tensor  # out [R] fp32, from log_softmax(logits)
+    top_token_ids: Tensor  # out [R, MAX_TOP_LOGPROBS] int32, likeliest first, ties by lower id
+    top_logprobs: Tensor  # out [R, MAX_TOP_LOGPROBS] fp32

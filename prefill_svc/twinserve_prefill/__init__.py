@@ -1,0 +1,1 @@
+"""The prefill tier: computes prompts in chunks and hands their cache to decode."""

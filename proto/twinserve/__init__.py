@@ -1,0 +1,1 @@
+"""Generated gRPC stubs. They need only grpcio and protobuf."""
