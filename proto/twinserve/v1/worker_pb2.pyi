@@ -51,10 +51,12 @@ class RunResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class FetchRequest(_message.Message):
-    __slots__ = ("request_id",)
+    __slots__ = ("request_id", "tokens")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
     request_id: int
-    def __init__(self, request_id: _Optional[int] = ...) -> None: ...
+    tokens: int
+    def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class CacheFrame(_message.Message):
     __slots__ = ("kv", "state_layer", "data")

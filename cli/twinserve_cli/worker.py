@@ -1,0 +1,61 @@
+"""One worker: an engine thread with its tiers, behind their gRPC services."""
+
+import asyncio
+import gc
+from collections.abc import Callable
+
+from twinserve.v1 import worker_pb2_grpc
+from twinserve_cli.embedded import embed_tiers
+from twinserve_common.rpc import add_health_and_reflection, new_server
+from twinserve_common.settings import WorkerSettings
+from twinserve_decode.servicer import DecodeServicer
+from twinserve_decode.tier import DecodeTier
+from twinserve_engine.loading import LoadedModel, load_model
+from twinserve_engine.loop import EngineLoop
+from twinserve_engine.servicer import WorkerServicer
+from twinserve_engine.transport.grpc_fetcher import GrpcTransport
+from twinserve_prefill.servicer import PrefillServicer
+from twinserve_prefill.tier import PrefillTier
+
+
+async def run_worker(
+    role: str,
+    settings: WorkerSettings,
+    on_progress: Callable[[str], None],
+    on_ready: Callable[[int], None],
+) -> None:
+    """Serves on a free loopback port, which `on_ready` gets, until the engine fails."""
+    loaded, engine = load_model(settings, on_progress), EngineLoop()
+    tiers = _build_tiers(role, loaded, settings, engine)
+    server, port = new_server("127.0.0.1", 0)
+    worker_pb2_grpc.add_WorkerServicer_to_server(WorkerServicer(loaded, tiers), server)
+    services = ["twinserve.v1.Worker"]
+    for tier in tiers:
+        if isinstance(tier, PrefillTier):
+            prefill = PrefillServicer(loaded, engine, tier.scheduler)
+            worker_pb2_grpc.add_PrefillServicer_to_server(prefill, server)
+            services.append("twinserve.v1.Prefill")
+        else:
+            decode = DecodeServicer(loaded, engine, tier.scheduler)
+            worker_pb2_grpc.add_DecodeServicer_to_server(decode, server)
+            services.append("twinserve.v1.Decode")
+    await add_health_and_reflection(server, services)
+    await server.start()
+    # A full collection would otherwise walk all of torch's objects in the middle of a stream.
+    gc.freeze()
+    on_ready(port)
+    try:
+        await asyncio.to_thread(engine.run, tiers)
+    finally:
+        engine.stop()
+        await server.stop(grace=None)
+
+
+def _build_tiers(
+    role: str, loaded: LoadedModel, settings: WorkerSettings, engine: EngineLoop
+) -> tuple[DecodeTier | PrefillTier, ...]:
+    if role == "prefill":
+        return (PrefillTier(loaded, settings),)
+    if role == "decode":
+        return (DecodeTier(loaded, settings, GrpcTransport(loaded, engine)),)
+    return embed_tiers(loaded, settings)

@@ -1,0 +1,55 @@
+"""A request as the decode tier holds it, and what comes out of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+@dataclass(frozen=True, slots=True)
+class TokenChoice:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    top_logprobs: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class SampledToken:
+    token_id: int
+    logprob: float
+    top_token_ids: Sequence[int] = ()
+    top_logprobs: Sequence[float] = ()
+
+
+class Ending(Enum):
+    STOP = auto()
+    LENGTH = auto()
+    PREEMPTED = auto()
+    FAILED = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    request_id: int
+    position: int = 0
+    token: SampledToken | None = None
+    ending: Ending | None = None
+    error: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class DecodeRequest:
+    request_id: int
+    token_ids: Sequence[int]  # The prompt, then the tokens generated so far.
+    prompt_length: int
+    max_tokens: int
+    stop_token_ids: frozenset[int]
+    choice: TokenChoice
+    prefill_address: str
+    # Requests of one gateway share this, and it gets all of a step's outputs in one call.
+    deliver: Callable[[list[Output]], object]
+
+    @property
+    def final_length(self) -> int:
+        return self.prompt_length + self.max_tokens

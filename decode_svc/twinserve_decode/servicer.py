@@ -1,0 +1,95 @@
+"""The Decode gRPC service. It only moves messages to and from the engine thread."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable
+
+import grpc
+
+from twinserve.v1 import worker_pb2, worker_pb2_grpc
+from twinserve_common.mailbox import Mailbox
+from twinserve_decode.request import DecodeRequest, Ending, Output, TokenChoice
+from twinserve_decode.scheduler import DecodeScheduler
+from twinserve_engine.loading import LoadedModel
+from twinserve_engine.loop import EngineLoop
+from twinserve_engine.servicer import check_tokens
+from twinserve_kernels.parameters import MAX_TOP_LOGPROBS
+
+_ENDINGS = {
+    None: worker_pb2.DecodeOutput.ENDING_UNSPECIFIED,
+    Ending.STOP: worker_pb2.DecodeOutput.ENDING_STOP,
+    Ending.LENGTH: worker_pb2.DecodeOutput.ENDING_LENGTH,
+    Ending.PREEMPTED: worker_pb2.DecodeOutput.ENDING_PREEMPTED,
+    Ending.FAILED: worker_pb2.DecodeOutput.ENDING_FAILED,
+}
+
+
+class DecodeServicer(worker_pb2_grpc.DecodeServicer):
+    def __init__(self, loaded: LoadedModel, engine: EngineLoop, scheduler: DecodeScheduler) -> None:
+        self._loaded = loaded
+        self._engine = engine
+        self._scheduler = scheduler
+
+    async def Generate(
+        self, commands: AsyncIterator[worker_pb2.DecodeCommand], context: grpc.aio.ServicerContext
+    ) -> None:
+        steps: Mailbox[list[Output]] = Mailbox()
+        writer = asyncio.create_task(_write_steps(steps, context))
+        try:
+            async for command in commands:
+                if not command.HasField("add"):
+                    self._engine.post(self._scheduler.cancel, command.cancel)
+                    continue
+                try:
+                    self._engine.post(self._scheduler.add, self._parse(command.add, steps.put))
+                except ValueError as error:
+                    failure = Output(command.add.request_id, ending=Ending.FAILED, error=str(error))
+                    steps.put([failure])
+        finally:
+            self._engine.post(self._scheduler.cancel_all, steps.put)
+            writer.cancel()
+            await asyncio.gather(writer, return_exceptions=True)
+
+    def _parse(
+        self, add: worker_pb2.AddRequest, deliver: Callable[[list[Output]], object]
+    ) -> DecodeRequest:
+        choice, vocab_size = add.choice, self._loaded.model.config.vocab_size
+        if not (0 <= choice.temperature < math.inf and 0 < choice.top_p <= 1):
+            raise ValueError("temperature or top_p is out of range")
+        request = DecodeRequest(
+            request_id=add.request_id,
+            token_ids=list(add.token_ids),
+            prompt_length=add.prompt_length,
+            max_tokens=add.max_tokens,
+            stop_token_ids=frozenset(add.stop_token_ids),
+            choice=TokenChoice(
+                temperature=choice.temperature,
+                top_p=choice.top_p,
+                top_k=min(choice.top_k, vocab_size),
+                seed=choice.seed,
+                top_logprobs=min(choice.top_logprobs, MAX_TOP_LOGPROBS, vocab_size),
+            ),
+            prefill_address=add.prefill_address,
+            deliver=deliver,
+        )
+        check_tokens(self._loaded, request.token_ids, request.final_length)
+        if len(request.token_ids) >= request.final_length:
+            raise ValueError("max_tokens leaves nothing to generate")
+        return request
+
+
+async def _write_steps(steps: Mailbox[list[Output]], context: grpc.aio.ServicerContext) -> None:
+    while True:
+        message = worker_pb2.DecodeStep()
+        for output in await steps.get():
+            entry = message.outputs.add(
+                request_id=output.request_id,
+                position=output.position,
+                ending=_ENDINGS[output.ending],
+                error=output.error,
+            )
+            if (token := output.token) is not None:
+                entry.token_id, entry.logprob = token.token_id, token.logprob
+                entry.top_token_ids.extend(token.top_token_ids)
+                entry.top_logprobs.extend(token.top_logprobs)
+        await context.write(message)

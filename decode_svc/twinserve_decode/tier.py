@@ -1,0 +1,37 @@
+"""The decode tier as the engine loop sees it."""
+
+from twinserve_common.settings import WorkerSettings
+from twinserve_decode.buffers import read_tokens
+from twinserve_decode.runner import DecodeRunner
+from twinserve_decode.scheduler import ROLE, DecodeScheduler
+from twinserve_engine.loading import LoadedModel
+from twinserve_engine.loop import LaunchedStep, TierLoad
+from twinserve_engine.transport.interface import Transport
+
+_DEFAULT_LARGEST_BUCKET = 256
+
+
+class DecodeTier:
+    def __init__(self, loaded: LoadedModel, settings: WorkerSettings, transport: Transport) -> None:
+        self._allocator = loaded.pool.allocator
+        self._runner = DecodeRunner(loaded, settings.cuda_graph_max_bs or _DEFAULT_LARGEST_BUCKET)
+        self.scheduler = DecodeScheduler(self._allocator, transport)
+
+    def launch(self) -> LaunchedStep | None:
+        rows = self.scheduler.next_rows()
+        if not rows:
+            return None
+        result = self._runner.launch(rows)
+        return LaunchedStep(
+            result.marker, lambda: self.scheduler.complete(rows, read_tokens(rows, result.array))
+        )
+
+    def load(self) -> TierLoad:
+        return TierLoad(
+            ROLE,
+            self.scheduler.running,
+            self.scheduler.waiting,
+            self._allocator.pages_held[ROLE],
+            self._allocator.slots_held[ROLE],
+            self.scheduler.preemptions,
+        )

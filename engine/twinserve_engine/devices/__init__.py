@@ -1,0 +1,1 @@
+"""What differs between devices besides their kernels: memory, copies and waiting."""

@@ -1,0 +1,52 @@
+"""The CPU, whose work is done by the time it has been queued."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from twinserve_engine.devices.interface import DeviceDefaults, Download
+from twinserve_kernels.interface import Kernels
+
+
+@dataclass(frozen=True)
+class CpuMarker:
+    time: float = field(default_factory=time.perf_counter)
+
+    def reached(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        pass
+
+    def seconds_since(self, earlier: "CpuMarker") -> float:
+        return self.time - earlier.time
+
+
+class CpuDevice:
+    defaults = DeviceDefaults(chunk_tokens=512, shared_chunk_seconds=0.7, memory_fraction=0.85)
+
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+
+    def free_memory(self) -> int:
+        free = psutil.virtual_memory().available
+        # In a container, the limit is the cgroup's. Without one the file is absent or says "max".
+        with suppress(OSError, ValueError):
+            limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+            free = min(free, limit - psutil.Process().memory_info().rss)
+        return free
+
+    def mark(self) -> CpuMarker:
+        return CpuMarker()
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.kernels.device)
+
+    def download(self, tensor: Tensor) -> Download:
+        return Download(tensor.numpy(), CpuMarker())

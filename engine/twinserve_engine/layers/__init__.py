@@ -1,0 +1,1 @@
+"""The blocks that models are made of. They compute and never communicate."""

@@ -1,0 +1,59 @@
+"""Grouped-query attention."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from twinserve_engine.layers.block import KvShape, LayerCache, Shapes, Weights
+from twinserve_engine.layers.rotary import RotaryConfig
+from twinserve_kernels.batch import Batch
+from twinserve_kernels.parameters import GqaParameters
+
+
+@dataclass(frozen=True)
+class GqaConfig:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rotary: RotaryConfig
+    # Of the per-head norms on queries and keys, where the model has them.
+    head_norm_eps: float | None = None
+
+    @property
+    def kv_shape(self) -> KvShape:
+        return KvShape(self.kv_heads, 2 * self.head_dim)
+
+    def shapes(self, hidden: int) -> Shapes:
+        shapes: Shapes = {
+            "q_proj.weight": (self.heads * self.head_dim, hidden),
+            "k_proj.weight": (self.kv_heads * self.head_dim, hidden),
+            "v_proj.weight": (self.kv_heads * self.head_dim, hidden),
+            "o_proj.weight": (hidden, self.heads * self.head_dim),
+        }
+        if self.head_norm_eps is not None:
+            shapes |= {"q_norm.weight": (self.head_dim,), "k_norm.weight": (self.head_dim,)}
+        return shapes
+
+
+class Gqa:
+    def __init__(self, config: GqaConfig, weights: Weights, rotary: Tensor) -> None:
+        self._kernels = weights.kernels
+        self._qkv = weights.matrix("q_proj", "k_proj", "v_proj")
+        self._output = weights.matrix("o_proj")
+        eps = config.head_norm_eps
+        self._parameters = GqaParameters(
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            head_dim=config.head_dim,
+            scale=config.scale,
+            rotary=rotary,
+            query_norm=None if eps is None else weights.norm("q_norm", eps),
+            key_norm=None if eps is None else weights.norm("k_norm", eps),
+        )
+
+    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        kernels = self._kernels
+        qkv = kernels.linear(x, self._qkv, batch)
+        attended = kernels.gqa(qkv, self._parameters, cache[0], batch)
+        return kernels.linear(attended, self._output, batch)

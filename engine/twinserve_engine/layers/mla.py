@@ -1,0 +1,104 @@
+"""Multi-head latent attention: the cache holds one compressed vector per token for all heads."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from twinserve_engine.layers.block import KvShape, LayerCache, Shapes, Weights
+from twinserve_engine.layers.rotary import RotaryConfig
+from twinserve_kernels.batch import Batch
+from twinserve_kernels.parameters import MlaParameters
+
+# transformers fixes this for both latent norms, whatever the config's rms_norm_eps.
+_LATENT_NORM_EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class MlaConfig:
+    heads: int
+    query_rank: int | None
+    latent_dim: int
+    nope_dim: int
+    rope_dim: int
+    value_dim: int
+    scale: float
+    rotary: RotaryConfig | None
+    output_gate: bool
+
+    @property
+    def kv_shape(self) -> KvShape:
+        return KvShape(1, self.latent_dim + self.rope_dim)
+
+    def shapes(self, hidden: int) -> Shapes:
+        query_width = self.heads * (self.nope_dim + self.rope_dim)
+        shapes: Shapes = {
+            "kv_a_proj_with_mqa.weight": (self.latent_dim + self.rope_dim, hidden),
+            "kv_a_layernorm.weight": (self.latent_dim,),
+            "kv_b_proj.weight": (self.heads * (self.nope_dim + self.value_dim), self.latent_dim),
+            "o_proj.weight": (hidden, self.heads * self.value_dim),
+        }
+        if self.query_rank is None:
+            shapes["q_proj.weight"] = (query_width, hidden)
+        else:
+            shapes["q_a_proj.weight"] = (self.query_rank, hidden)
+            shapes["q_a_layernorm.weight"] = (self.query_rank,)
+            shapes["q_b_proj.weight"] = (query_width, self.query_rank)
+        if self.output_gate:
+            shapes["g_proj.weight"] = (self.heads, hidden)
+        return shapes
+
+
+class Mla:
+    def __init__(self, config: MlaConfig, weights: Weights, rotary: Tensor | None) -> None:
+        self._kernels = kernels = weights.kernels
+        low_rank = config.query_rank is not None
+        query = weights.stack("q_b_proj" if low_rank else "q_proj")
+        query = _split_rotary_pairs(query.unflatten(0, (config.heads, -1)), config).flatten(0, 1)
+        inputs = [
+            weights.stack("q_a_proj") if low_rank else query,
+            _split_rotary_pairs(weights.stack("kv_a_proj_with_mqa"), config),
+        ]
+        if config.output_gate:
+            inputs.append(weights.stack("g_proj"))
+        self._input_widths = [len(part) for part in inputs]
+        self._inputs = kernels.pack_matrix(torch.cat(inputs))
+        self._query_up = None
+        if low_rank:
+            norm = weights.norm("q_a_layernorm", _LATENT_NORM_EPS)
+            self._query_up = norm, kernels.pack_matrix(query)
+        up = weights.stack("kv_b_proj").unflatten(0, (config.heads, -1))
+        self._latent_up = kernels.pack_latent_up(up[:, : config.nope_dim], up[:, config.nope_dim :])
+        self._output = weights.matrix("o_proj")
+        self._parameters = MlaParameters(
+            heads=config.heads,
+            latent_dim=config.latent_dim,
+            nope_dim=config.nope_dim,
+            rope_dim=config.rope_dim,
+            value_dim=config.value_dim,
+            scale=config.scale,
+            rotary=rotary,
+            latent_norm=weights.norm("kv_a_layernorm", _LATENT_NORM_EPS),
+        )
+
+    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        kernels = self._kernels
+        query, latent, *gates = kernels.linear(x, self._inputs, batch).split(self._input_widths, 1)
+        if self._query_up is not None:
+            norm, matrix = self._query_up
+            query = kernels.linear(kernels.norm(query, norm, batch), matrix, batch)
+        gate = gates[0] if gates else None
+        attended = kernels.mla(
+            query, latent, gate, self._latent_up, self._parameters, cache[0], batch
+        )
+        return kernels.linear(attended, self._output, batch)
+
+
+def _split_rotary_pairs(weight: Tensor, config: MlaConfig) -> Tensor:
+    """Reorders the last `rope_dim` outputs of [..., outputs, inputs] as evens, then odds.
+
+    Checkpoints rotate adjacent channels together; kernels rotate the two halves.
+    """
+    first = weight.shape[-2] - config.rope_dim
+    plain, rope = weight[..., :first, :], weight[..., first:, :]
+    return torch.cat([plain, rope[..., 0::2, :], rope[..., 1::2, :]], dim=-2)

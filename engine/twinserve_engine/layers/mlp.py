@@ -1,0 +1,38 @@
+"""The SwiGLU feed-forward block: a dense layer, a shared expert or one routed expert."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from twinserve_engine.layers.block import LayerCache, Shapes, Weights
+from twinserve_kernels.batch import Batch
+from twinserve_kernels.interface import GatedWeights
+
+
+@dataclass(frozen=True)
+class MlpConfig:
+    width: int
+    # Clamps the activated gate and the up projection.
+    limit: float = math.inf
+
+    def shapes(self, hidden: int) -> Shapes:
+        return {
+            "gate_proj.weight": (self.width, hidden),
+            "up_proj.weight": (self.width, hidden),
+            "down_proj.weight": (hidden, self.width),
+        }
+
+
+def read_gated(weights: Weights) -> GatedWeights:
+    return weights.stack("gate_proj"), weights.stack("up_proj"), weights.stack("down_proj")
+
+
+class Mlp:
+    def __init__(self, config: MlpConfig, weights: Weights) -> None:
+        self._kernels = weights.kernels
+        self._weights = weights.kernels.pack_mlp(read_gated(weights))
+        self._limit = config.limit
+
+    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        return self._kernels.mlp(x, self._weights, self._limit, batch)

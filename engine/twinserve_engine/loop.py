@@ -1,0 +1,88 @@
+"""The one thread that owns the device, the pool and the schedulers."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import ParamSpec, Protocol
+
+from twinserve_engine.devices.interface import Marker
+
+_Arguments = ParamSpec("_Arguments")
+
+
+@dataclass(frozen=True)
+class LaunchedStep:
+    """Work on the device's queue, and what to do once it is done."""
+
+    marker: Marker
+    finish: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class TierLoad:
+    role: str
+    running: int
+    waiting: int
+    pages_in_use: int
+    slots_in_use: int
+    preemptions: int = 0
+
+
+class Tier(Protocol):
+    def launch(self) -> LaunchedStep | None:
+        """Queues the tier's next step, if it has one. The previous one may still be running."""
+
+    def load(self) -> TierLoad:
+        """Safe to call from any thread."""
+
+
+class EngineLoop:
+    """Gives tiers turns on the device. Other threads reach the tiers only through `post`."""
+
+    def __init__(self) -> None:
+        self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._launched: deque[LaunchedStep] = deque()
+        self._stopping = False
+
+    def post(
+        self,
+        command: Callable[_Arguments, object],
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> None:
+        """Runs `command` on the engine thread, between two steps."""
+        self._commands.put(partial(command, *args, **kwargs))
+
+    def stop(self) -> None:
+        self.post(setattr, self, "_stopping", True)
+
+    def run(self, tiers: Sequence[Tier]) -> None:
+        while not self._stopping:
+            if not self.turn(tiers):
+                self._commands.get()()
+
+    def turn(self, tiers: Sequence[Tier]) -> bool:
+        """One step for each tier that has work. False means that only a command can bring more."""
+        busy = False
+        for tier in tiers:
+            # Only those queued by now: a flood of commands must not keep steps from running.
+            for _ in range(self._commands.qsize()):
+                self._commands.get()()
+                busy = True
+            if (step := tier.launch()) is not None:
+                busy = True
+                self._launched.append(step)
+                # The host stays one step ahead of the device, and no more.
+                while len(self._launched) > 1 or (self._launched and step.marker.reached()):
+                    self._finish_oldest()
+        if self._launched and not busy:
+            self._finish_oldest()
+            return True
+        return busy
+
+    def _finish_oldest(self) -> None:
+        step = self._launched.popleft()
+        step.marker.wait()
+        step.finish()

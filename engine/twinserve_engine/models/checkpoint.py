@@ -1,0 +1,148 @@
+"""Reads safetensors shards one tensor at a time, under one naming scheme."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from twinserve_common.errors import StartupError
+from twinserve_engine.models.config import HEAD, ModelConfig
+
+# From the names on the hub and inside transformers to those in `ModelConfig.shapes`, in order.
+_RENAMES = (
+    (".word_embeddings.", ".embed_tokens."),
+    (".attention.", ".self_attn."),
+    (".self_attn.dense.", ".self_attn.o_proj."),
+    (".forget_gate.", "."),
+    (".block_sparse_moe.", ".mlp."),
+    (".router.layer.", ".gate."),
+    (".router.", ".gate."),
+    (".expert_bias", ".e_score_correction_bias"),
+    (".input_linear.weight", ".experts.gate_up_proj"),
+    (".output_linear.weight", ".experts.down_proj"),
+    (".w1.", ".gate_proj."),
+    (".w3.", ".up_proj."),
+    (".w2.", ".down_proj."),
+)
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# What has been read from a mapped shard counts as this process's memory until it is reopened.
+_MAX_MAPPED_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A stored tensor, or the part of one that `index` selects."""
+
+    shard: Path
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    index: tuple[int | slice, ...] = ()
+
+
+class Checkpoint:
+    """Checks every name and shape on opening, so that a wrong checkpoint fails before loading."""
+
+    def __init__(
+        self, shards: Sequence[Path], config: ModelConfig, dtype: torch.dtype | None = None
+    ) -> None:
+        """Matrices are converted to `dtype`, if given."""
+        self._shapes = config.shapes
+        self._dtype = dtype
+        self._stored: dict[str, _Stored] = {}
+        self._open_shard: Any = None
+        self._open_path: Path | None = None
+        self._mapped_bytes = 0
+        for path in shards:
+            for name, stored in _list_shard(path):
+                if name in self._stored:
+                    raise StartupError(f"the checkpoint holds {name} twice")
+                if name in self._shapes:
+                    _check(stored, self._shapes[name])
+                    self._stored[name] = stored
+                elif not _is_unused_by_design(name, config):
+                    raise StartupError(
+                        f"{path} holds {stored.key}, which the config has no use for"
+                    )
+        if missing := [name for name in self._shapes if name not in self._stored]:
+            others = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
+            raise StartupError(f"the checkpoint lacks {missing[0]}{others}")
+
+    @property
+    def bytes(self) -> int:
+        return sum(math.prod(self._shapes[n]) * self._dtype_of(n).itemsize for n in self._shapes)
+
+    def read(self, name: str) -> Tensor:
+        stored = self._stored[name]
+        if stored.shard != self._open_path or self._mapped_bytes > _MAX_MAPPED_BYTES:
+            self._open_shard = safe_open(stored.shard, "pt")
+            self._open_path, self._mapped_bytes = stored.shard, 0
+        tensor = self._open_shard.get_tensor(stored.key)[stored.index]
+        self._mapped_bytes += tensor.nbytes
+        return tensor.reshape(self._shapes[name]).to(self._dtype_of(name), copy=True)
+
+    def _dtype_of(self, name: str) -> torch.dtype:
+        if self._dtype is not None and len(self._shapes[name]) == 2:
+            return self._dtype
+        return _DTYPES[self._stored[name].dtype]
+
+
+def _list_shard(path: Path) -> Iterator[tuple[str, _Stored]]:
+    try:
+        shard = safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+    for key in shard.offset_keys():
+        name = key
+        for old, new in _RENAMES:
+            name = name.replace(old, new)
+        header = shard.get_slice(key)
+        yield from _unstack(name, _Stored(path, key, header.get_dtype(), tuple(header.get_shape())))
+
+
+def _unstack(name: str, stored: _Stored) -> Iterator[tuple[str, _Stored]]:
+    """Names the parts of a tensor that holds several experts or convolutions."""
+    if name.endswith(".conv1d.weight") and len(stored.shape) == 3:
+        stem = name.removesuffix("conv1d.weight")
+        yield from _split_rows(stored, [f"{stem}{part}_conv1d.weight" for part in "qkv"])
+    elif name.endswith((".experts.gate_up_proj", ".experts.down_proj")) and len(stored.shape) == 3:
+        stem, _, kind = name.rpartition(".")
+        for expert in range(stored.shape[0]):
+            matrix = replace(stored, shape=stored.shape[1:], index=(expert,))
+            parts = kind.split("_")[:-1]
+            yield from _split_rows(matrix, [f"{stem}.{expert}.{p}_proj.weight" for p in parts])
+    else:
+        yield name, stored
+
+
+def _split_rows(stored: _Stored, names: list[str]) -> Iterator[tuple[str, _Stored]]:
+    rows = -(-stored.shape[0] // len(names))
+    for part, name in enumerate(names):
+        start, stop = part * rows, min((part + 1) * rows, stored.shape[0])
+        index = (*stored.index, slice(start, stop))
+        yield name, replace(stored, shape=(stop - start, *stored.shape[1:]), index=index)
+
+
+def _check(stored: _Stored, shape: tuple[int, ...]) -> None:
+    if stored.dtype not in _DTYPES:
+        raise StartupError(f"{stored.key} is {stored.dtype}; weights must be BF16, F16 or F32")
+    # Checkpoints differ in axes of size 1.
+    if [size for size in stored.shape if size != 1] != [size for size in shape if size != 1]:
+        raise StartupError(
+            f"{stored.key} has shape {list(stored.shape)}, but the config implies {list(shape)}"
+        )
+
+
+def _is_unused_by_design(name: str, config: ModelConfig) -> bool:
+    layer = re.match(r"model\.layers\.(\d+)\.", name)
+    return (
+        (layer is not None and int(layer[1]) in config.draft_layers)
+        or (name == f"{HEAD}.weight" and config.tied_embedding)
+        or name.endswith(".rotary_emb.inv_freq")
+    )

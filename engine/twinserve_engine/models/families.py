@@ -1,0 +1,30 @@
+"""From a config.json to the model that it describes."""
+
+from pathlib import Path
+
+from twinserve_common.errors import StartupError
+from twinserve_common.model_files import read_json
+from twinserve_engine.models import gqa_families, hybrid_families
+from twinserve_engine.models.config import ModelConfig
+from twinserve_engine.models.config_file import ConfigFile
+
+FAMILIES = {
+    "bailing_hybrid": hybrid_families.bailing_hybrid,
+    "granitemoe": gqa_families.granitemoe,
+    "kimi_linear": hybrid_families.kimi_linear,
+    "llama": gqa_families.llama,
+    "qwen3": gqa_families.qwen3,
+    "qwen3_moe": gqa_families.qwen3_moe,
+}
+
+
+def read_model_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    file = ConfigFile(read_json(path))
+    try:
+        family = file.text("model_type")
+        if family not in FAMILIES:
+            raise ValueError(f"model_type {family!r} is not supported; use {', '.join(FAMILIES)}")
+        return FAMILIES[family](file)
+    except (ValueError, TypeError, ZeroDivisionError) as error:
+        raise StartupError(f"{path}: {error}") from error

@@ -1,0 +1,138 @@
+"""Families that mix KDA and MLA layers, with dense layers first and experts after them."""
+
+import math
+from dataclasses import replace
+
+from twinserve_engine.layers.kda import KdaConfig
+from twinserve_engine.layers.mla import MlaConfig
+from twinserve_engine.layers.mlp import MlpConfig
+from twinserve_engine.models.config import (
+    FeedForwardConfig,
+    MixerConfig,
+    ModelConfig,
+    decoder_layers,
+)
+from twinserve_engine.models.config_file import ConfigFile
+from twinserve_engine.moe.block import MoeConfig
+
+
+def kimi_linear(file: ConfigFile) -> ModelConfig:
+    linear = file.section("linear_attn_config")
+    for section in file, linear:  # Kimi K3 has this model_type and other maths.
+        section.require(
+            attn_res_block_size=None,
+            gate_lower_bound=None,
+            routed_expert_hidden_size=None,
+            mla_use_output_gate=False,
+        )
+    file.require(mla_use_nope=True, moe_router_activation_func="sigmoid", moe_layer_freq=1)
+    eps = file.number("rms_norm_eps", 1e-5)
+    kda = KdaConfig(
+        heads=linear.size("num_heads", file.size("linear_num_heads", 32)),
+        head_dim=linear.size("head_dim", file.size("linear_head_dim", 128)),
+        conv_taps=linear.size("short_conv_kernel_size", file.size("linear_conv_kernel_dim", 4)),
+        low_rank_gates=True,
+        lower_bound=None,
+        norm_eps=eps,
+    )
+    full_layers = []
+    if not file.has("layer_types"):
+        full_layers = [number - 1 for number in linear.items("full_attn_layers")]
+    return _stack(file, kda, _mla(file), full_layers, default_dense_layers=1)
+
+
+def bailing_hybrid(file: ConfigFile) -> ModelConfig:
+    architectures = file.items("architectures", [])
+    if any(str(name).startswith("BailingMoeV2") for name in architectures):
+        raise ValueError(f"{architectures[0]} is Ling 2; only Ling 3 is supported")
+    file.require(
+        no_kda_lora=True,
+        use_mla_nope=False,
+        rope_interleave=True,
+        score_function="sigmoid",
+        gated_attention_proj_granularity_type="head_wise",
+    )
+    bounded = file.flag("kda_safe_gate", True)
+    kda = KdaConfig(
+        heads=file.size("num_attention_heads"),
+        # transformers saves the rotary width as head_dim, and the hub's value as linear_head_dim.
+        head_dim=file.size("linear_head_dim", file.size("head_dim", 128)),
+        conv_taps=file.size("short_conv_kernel_size", 4),
+        low_rank_gates=False,
+        lower_bound=file.number("kda_lower_bound", -5) if bounded else None,
+        norm_eps=file.number("rms_norm_eps", 1e-6),
+    )
+    mla = _mla(file)
+    mla = replace(
+        mla,
+        rotary=file.rotary(mla.rope_dim, default_theta=6e6),
+        scale=mla.scale * file.yarn_gain_on_all_channels**2,
+        output_gate=True,
+    )
+    group = file.size("layer_group_size", 6)
+    full_layers = list(file.layers[group - 1 :: group])
+    return _stack(file, kda, mla, full_layers, default_dense_layers=2)
+
+
+def _stack(
+    file: ConfigFile,
+    kda: KdaConfig,
+    mla: MlaConfig,
+    default_full_layers: list[int],
+    default_dense_layers: int,
+) -> ModelConfig:
+    mixers: dict[str, MixerConfig] = {"linear_attention": kda, "full_attention": mla}
+    kinds = file.per_layer(
+        "layer_types",
+        ["full_attention" if n in default_full_layers else "linear_attention" for n in file.layers],
+    )
+    if unknown := set(kinds) - set(mixers):
+        raise ValueError(f"layer_types holds {unknown.pop()!r}, which is not supported")
+    feed_forwards = _feed_forwards(file, default_dense_layers)
+    stages = decoder_layers(zip(map(mixers.__getitem__, kinds), feed_forwards, strict=True))
+    layers = len(file.layers)
+    drafts = range(layers, layers + file.size("num_mtp_layers", 1, minimum=0))
+    return replace(file.model(stages, kda.norm_eps), draft_layers=drafts)
+
+
+def _mla(file: ConfigFile) -> MlaConfig:
+    nope_dim, rope_dim = file.size("qk_nope_head_dim"), file.size("qk_rope_head_dim")
+    return MlaConfig(
+        heads=file.size("num_attention_heads"),
+        query_rank=file.size("q_lora_rank") if file.has("q_lora_rank") else None,
+        latent_dim=file.size("kv_lora_rank"),
+        nope_dim=nope_dim,
+        rope_dim=rope_dim,
+        value_dim=file.size("v_head_dim"),
+        scale=(nope_dim + rope_dim) ** -0.5,
+        rotary=None,
+        output_gate=False,
+    )
+
+
+def _feed_forwards(file: ConfigFile, default_dense_layers: int) -> list[FeedForwardConfig]:
+    dense_layers = file.size("first_k_dense_replace", default_dense_layers, minimum=0)
+    kinds = file.per_layer(
+        "mlp_layer_types", ["dense" if n < dense_layers else "sparse" for n in file.layers]
+    )
+    no_limits = [0] * len(file.layers)
+    limits = file.per_layer("expert_swiglu_limit_list", no_limits)
+    shared_limits = file.per_layer("share_expert_swiglu_limit_list", no_limits)
+    width = file.size("moe_intermediate_size")
+    shared_width = width * file.size("n_shared_experts", 1, minimum=0)
+    return [
+        MlpConfig(file.size("intermediate_size"))
+        if kind == "dense"
+        else MoeConfig(
+            experts=file.size("num_local_experts"),
+            expert=MlpConfig(width, limit or math.inf),
+            top_k=file.size("num_experts_per_tok"),
+            normalize=file.flag("norm_topk_prob", True),
+            shared=MlpConfig(shared_width, shared_limit or math.inf) if shared_width else None,
+            biased_sigmoid=True,
+            scale=file.number("routed_scaling_factor"),
+            groups=file.size("n_group"),
+            kept_groups=file.size("topk_group"),
+        )
+        for kind, limit, shared_limit in zip(kinds, limits, shared_limits, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Ways to hand a cache from the prefill tier to the decode tier."""

@@ -1,0 +1,57 @@
+"""The Prefill gRPC service. It only moves messages to and from the engine thread."""
+
+import asyncio
+
+import grpc
+
+from twinserve.v1 import worker_pb2, worker_pb2_grpc
+from twinserve_common.mailbox import Mailbox
+from twinserve_engine.loading import LoadedModel
+from twinserve_engine.loop import EngineLoop
+from twinserve_engine.servicer import check_tokens
+from twinserve_engine.transport.grpc_sender import GrpcSender, HandoffError
+from twinserve_prefill.scheduler import PrefillScheduler, Prompt
+
+
+class PrefillServicer(worker_pb2_grpc.PrefillServicer):
+    def __init__(
+        self, loaded: LoadedModel, engine: EngineLoop, scheduler: PrefillScheduler
+    ) -> None:
+        self._loaded = loaded
+        self._engine = engine
+        self._scheduler = scheduler
+
+    async def Run(
+        self, request: worker_pb2.RunRequest, context: grpc.aio.ServicerContext
+    ) -> worker_pb2.RunResponse:
+        token_ids = list(request.token_ids)
+        try:
+            check_tokens(self._loaded, token_ids, len(token_ids))
+        except ValueError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        outcome: Mailbox[str | None] = Mailbox()
+        self._engine.post(
+            self._scheduler.submit, request.request_id, Prompt(token_ids, outcome.put)
+        )
+        try:
+            failure = await outcome.get()
+        except asyncio.CancelledError:
+            self._engine.post(self._scheduler.abort, request.request_id, "the Run was cancelled")
+            raise
+        if failure is not None:
+            await context.abort(grpc.StatusCode.ABORTED, failure)
+        return worker_pb2.RunResponse()
+
+    async def Fetch(
+        self, request: worker_pb2.FetchRequest, context: grpc.aio.ServicerContext
+    ) -> None:
+        sender = GrpcSender(request.tokens, self._loaded, self._engine)
+        self._engine.post(self._scheduler.attach, request.request_id, sender)
+        try:
+            async for frame in sender.frames():
+                await context.write(frame)
+        except HandoffError as error:
+            await context.abort(grpc.StatusCode.ABORTED, str(error))
+        except BaseException:
+            self._engine.post(self._scheduler.abort, request.request_id, "the Fetch was cancelled")
+            raise

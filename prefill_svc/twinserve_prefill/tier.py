@@ -1,0 +1,50 @@
+"""The prefill tier as the engine loop sees it."""
+
+import math
+from collections.abc import Callable
+
+from twinserve_common.settings import WorkerSettings
+from twinserve_engine.loading import LoadedModel
+from twinserve_engine.loop import LaunchedStep, TierLoad
+from twinserve_prefill.pacing import Pacer
+from twinserve_prefill.runner import PrefillRunner
+from twinserve_prefill.scheduler import ROLE, PrefillScheduler, WorkModel
+
+
+class PrefillTier:
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        settings: WorkerSettings,
+        streams_are_waiting: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._device = device = loaded.device
+        self._allocator = loaded.pool.allocator
+        self._streams_are_waiting = streams_are_waiting
+        config = loaded.model.config
+        self._work_model = WorkModel(config.active_weights / max(config.attention_products, 1))
+        self._pacer = Pacer(device.defaults.shared_chunk_seconds)
+        self._runner = PrefillRunner(loaded)
+        chunk_tokens = settings.chunked_prefill_size or device.defaults.chunk_tokens
+        self.scheduler = PrefillScheduler(self._allocator, chunk_tokens, self._work_model)
+
+    def launch(self) -> LaunchedStep | None:
+        paced = self._streams_are_waiting()
+        chunks = self.scheduler.next_chunks(self._pacer.work_limit if paced else math.inf)
+        if not chunks:
+            return None
+        started = self._device.mark()
+        self._runner.run(chunks)
+        ended = self._device.mark()
+        self.scheduler.hand_over(chunks)
+        work = sum(self._work_model.work(chunk.start, len(chunk.token_ids)) for chunk in chunks)
+        return LaunchedStep(ended, lambda: self._pacer.record(work, ended.seconds_since(started)))
+
+    def load(self) -> TierLoad:
+        return TierLoad(
+            ROLE,
+            self.scheduler.running,
+            self.scheduler.waiting,
+            self._allocator.pages_held[ROLE],
+            self._allocator.slots_held[ROLE],
+        )

@@ -1,0 +1,66 @@
+"""Starting and stopping, as a person does it."""
+
+import json
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from tests.support.server import SMOLLM, SPLIT, serve, serve_command, wait_until
+from tests.support.tiny_models import edit_config
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def refusal(*command):
+    result = subprocess.run(serve_command(*command), capture_output=True, text=True, timeout=300)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    (line,) = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
+    return line
+
+
+def test_the_printed_curl_line_and_the_openai_client_chat():
+    with serve(SMOLLM) as server:
+        reply = subprocess.run(server.curl_line, shell=True, capture_output=True, check=True)
+        assert json.loads(reply.stdout)["choices"][0]["message"]["content"]
+        answer = server.client.chat.completions.create(
+            model=SMOLLM,
+            messages=[{"role": "user", "content": "What is the capital of France?"}],
+            temperature=0,
+        )
+        assert "Paris" in answer.choices[0].message.content
+        assert answer.choices[0].finish_reason == "stop"
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_no_process_outlives_the_launcher(tiny, how):
+    with serve(tiny("llama")[1], *SPLIT) as server:
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        assert {worker["pid"] for worker in server.workers()} == {child.pid for child in children}
+        assert len(children) == 2
+        server.process.send_signal(how)
+        assert server.process.wait(30) == (0 if how == signal.SIGINT else -how)
+        wait_until(lambda: all(map(is_gone, children)))
+
+
+def test_an_unsupported_model_is_one_line(editable):
+    _, folder = editable("llama")
+    edit_config(folder, model_type="mamba")
+    assert "'mamba' is not supported" in refusal(folder, *SPLIT)
+
+
+def test_a_lack_of_memory_is_one_line(tiny):
+    assert "not enough memory" in refusal(tiny("llama")[1], "--max-total-tokens", 10**11)
+
+
+def test_a_port_in_use_is_one_line(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert str(port) in refusal(tiny("llama")[1], "--port", port)

@@ -1,0 +1,64 @@
+"""Both tiers in this process, stepped by hand, for tests that need no network."""
+
+import itertools
+
+from twinserve_cli.embedded import embed_tiers
+from twinserve_common.settings import WorkerSettings
+from twinserve_decode.request import DecodeRequest, Ending, TokenChoice
+from twinserve_engine.loading import load_model
+from twinserve_engine.loop import EngineLoop
+from twinserve_prefill.scheduler import Prompt
+
+
+class LocalEngine:
+    def __init__(self, folder, **settings):
+        settings = WorkerSettings(str(folder), **{"max_running_requests": 16} | settings)
+        self.loaded = load_model(settings)
+        self.decode, self.prefill = embed_tiers(self.loaded, settings)
+        self._loop = EngineLoop()
+        self._ids = itertools.count()
+
+    def submit(self, prompt, max_tokens, **choice):
+        """Returns the list that the request's tokens will be appended to."""
+        tokens = []
+
+        def attempt():
+            known, request_id = prompt + [token.token_id for token in tokens], next(self._ids)
+            if len(known) > 1:
+                self.prefill.scheduler.submit(request_id, Prompt(known[:-1], lambda error: None))
+            self.decode.scheduler.add(
+                DecodeRequest(
+                    request_id=request_id,
+                    token_ids=known,
+                    prompt_length=len(prompt),
+                    max_tokens=max_tokens,
+                    stop_token_ids=frozenset(),
+                    choice=TokenChoice(**choice),
+                    prefill_address="",
+                    deliver=deliver,
+                )
+            )
+
+        def deliver(outputs):
+            for output in outputs:
+                assert output.ending is not Ending.FAILED, output.error
+                if output.ending is Ending.PREEMPTED:
+                    self._loop.post(attempt)
+                else:
+                    tokens.append(output.token)
+
+        attempt()
+        return tokens
+
+    def turn(self):
+        return self._loop.turn([self.decode, self.prefill])
+
+    def finish(self):
+        while self.turn():
+            pass
+
+    def generate(self, prompt, max_tokens, **choice):
+        tokens = self.submit(prompt, max_tokens, **choice)
+        self.finish()
+        assert len(tokens) == max_tokens
+        return tokens

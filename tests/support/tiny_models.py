@@ -1,0 +1,135 @@
+"""Tiny random models of every family, built by transformers, which is also their oracle."""
+
+import json
+import random
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+VOCAB = 251
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 2048,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "initializer_range": 0.1,
+}
+HYBRID = {
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 28,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+}
+GQA = {"num_key_value_heads": 2}
+# Each family turns on whatever it alone has.
+FAMILIES = {
+    "kimi_linear": HYBRID
+    | {
+        "linear_head_dim": 16,
+        "linear_num_heads": 8,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
+    },
+    "bailing_hybrid": HYBRID
+    | {
+        "q_lora_rank": 24,
+        "n_group": 4,
+        "topk_group": 2,
+        "head_dim": 16,
+        "layer_group_size": 3,
+        "first_k_dense_replace": 1,
+        "rope_theta": 500.0,
+        "expert_swiglu_limit_list": [0, 0, 0.5, 0.75],
+        "share_expert_swiglu_limit_list": [0, 0.6, 0, 0.4],
+    },
+    "granitemoe": GQA
+    | {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.15,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+        "tie_word_embeddings": True,
+    },
+    "qwen3_moe": GQA
+    | {
+        "head_dim": 24,
+        "moe_intermediate_size": 28,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "mlp_only_layers": [2],
+    },
+    "qwen3": GQA
+    | {
+        "head_dim": 24,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+        },
+    },
+    "llama": GQA
+    | {
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 1e3,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        }
+    },
+}
+
+
+def build(family, **overrides):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES[family] | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config).float().eval()
+    # transformers starts norms at one and biases at zero, where ignoring them would go unseen.
+    # It also starts KDA with a decay so strong that the state hardly matters.
+    for name, tensor in model.state_dict().items():
+        if "norm" in name:
+            tensor.uniform_(0.5, 1.5)
+        elif name.endswith("correction_bias"):
+            tensor.normal_(0, 0.1)
+        elif name.endswith("A_log"):
+            tensor.uniform_(-0.5, 0.5)
+        elif name.endswith("dt_bias"):
+            tensor.uniform_(-6, 0)
+        elif "conv1d" in name:
+            tensor.normal_(0, 0.5)
+    return model
+
+
+def random_prompt(length, seed=0, vocab=VOCAB):
+    return random.Random(seed * 100_003 + length).choices(range(3, vocab), k=length)
+
+
+@torch.no_grad()
+def oracle_logprobs(model, prompt, generated):
+    """[generated token, vocabulary]: what each was drawn from."""
+    logits = model(torch.tensor([prompt + generated[:-1]]), use_cache=False).logits[0]
+    return logits[len(prompt) - 1 :].float().log_softmax(-1)
+
+
+def edit_config(folder, drop=(), **changes):
+    path = folder / "config.json"
+    config = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
+    path.write_text(json.dumps(config | changes))
+
+
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in edit(load_file(path)).items()}, path)
