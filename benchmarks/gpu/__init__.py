@@ -1,0 +1,1 @@
+"""The benchmarks that `make gpu-check` runs."""

@@ -1,0 +1,30 @@
+"""The one door through which Triton kernels are launched, and the GPU that they are tuned for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Gpu:
+    arch: str  # "sm_90", "gfx942", ...
+    processors: int  # Streaming multiprocessors, or compute units.
+    shared_memory: int  # Bytes that one program may use.
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+
+H100 = Gpu("sm_90", 132, 232_448)
+MI300X = Gpu("gfx942", 304, 65_536)
+MI355X = Gpu("gfx950", 256, 163_840)
+
+
+class Launcher:
+    """Subclasses record launches instead, to replay them or to compile them for another GPU."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        kernel[grid](*args, **constants)
