@@ -1,0 +1,274 @@
+"""The `Kernels` interface on a CPU: each operation allocates its results and launches kernels."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from twinserve_kernels.batch import PAGE_SIZE, Batch
+from twinserve_kernels.cpu import (
+    attention,
+    experts,
+    kda,
+    kv_cache,
+    matmul,
+    norms,
+    packing,
+    sampling,
+)
+from twinserve_kernels.cpu.kernel import Kernel
+from twinserve_kernels.cpu.launcher import Grid, Launcher
+from twinserve_kernels.cpu.packing import LatentUp, Matrices, Mlps
+from twinserve_kernels.cpu.simd import LANES
+from twinserve_kernels.cpu.target import usable_cores
+from twinserve_kernels.interface import GatedWeights
+from twinserve_kernels.parameters import (
+    GqaParameters,
+    KdaParameters,
+    MlaParameters,
+    Norm,
+    RouterParameters,
+    SamplingRows,
+)
+
+KERNELS = tuple(
+    value
+    for module in (attention, experts, kda, kv_cache, matmul, norms, packing, sampling)
+    for value in vars(module).values()
+    if isinstance(value, Kernel)
+)
+
+
+class CpuKernels:
+    """Every kernel is ready to run once this is constructed. For one calling thread at a time.
+
+    With `launcher=MetaLauncher()`, nothing is compiled and every result is a meta tensor.
+    """
+
+    dtype = torch.float32
+
+    def __init__(self, threads: int | None = None, launcher: Launcher | None = None) -> None:
+        self.threads = threads or usable_cores()
+        self._launcher = launcher or Launcher(KERNELS, self.threads)
+        self._launch, self._empty = self._launcher.launch, self._launcher.empty
+        self.device = self._launcher.device
+
+    # Weights
+
+    def pack_matrix(self, weight: Tensor) -> Matrices:
+        return packing.pack_matrices(self._launcher, [weight])
+
+    def pack_mlp(self, weights: GatedWeights) -> Mlps:
+        return self.pack_experts(1, lambda _: weights)
+
+    def pack_experts(self, count: int, load: Callable[[int], GatedWeights]) -> Mlps:
+        for index in range(count):
+            gate, up, down = load(index)
+            if index == 0:
+                packed = Mlps(
+                    packing.new_matrices(self._launcher, count, gate, gated=True),
+                    packing.new_matrices(self._launcher, count, down),
+                )
+            packing.fill_matrix(self._launcher, packed.gate_up, index, gate, up)
+            packing.fill_matrix(self._launcher, packed.down, index, down)
+        return packed
+
+    def pack_latent_up(self, key_up: Tensor, value_up: Tensor) -> LatentUp:
+        return LatentUp(
+            packing.pack_matrices(self._launcher, key_up.mT.unbind()),
+            packing.pack_matrices(self._launcher, value_up.unbind()),
+        )
+
+    # The KV cache
+
+    def new_kv_cache(self, layers: int, pages: int, heads: int, width: int) -> Tensor:
+        shape = layers, pages, heads, PAGE_SIZE, width
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def read_kv(self, cache: Tensor, cache_rows: Tensor) -> Tensor:
+        by_head = cache.transpose(1, 2)
+        return by_head[:, :, cache_rows // PAGE_SIZE, cache_rows % PAGE_SIZE].contiguous()
+
+    def write_kv(self, cache: Tensor, cache_rows: Tensor, values: Tensor) -> None:
+        cache.transpose(1, 2)[:, :, cache_rows // PAGE_SIZE, cache_rows % PAGE_SIZE] = values
+
+    # A forward pass
+
+    def prepare(self, batch: Batch) -> Batch:
+        return batch
+
+    def embed(self, table: Matrices, scale: float, batch: Batch) -> Tensor:
+        out = self._empty(len(batch.token_ids), table.inputs)
+        self._launch(packing.embed, _each_row(out, batch), table, batch.token_ids, scale, out)
+        return out
+
+    def norm(self, x: Tensor, norm: Norm, batch: Batch) -> Tensor:
+        return self.add_norm(x, None, 0.0, norm, batch)
+
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, scale: float, norm: Norm, batch: Batch
+    ) -> Tensor:
+        out = self._empty(*residual.shape)
+        grid = _each_row(out, batch)
+        self._launch(norms.add_norm, grid, residual, update, scale, out.shape[1], norm, out)
+        return out
+
+    def linear(
+        self, x: Tensor, matrix: Matrices, batch: Batch, out: Tensor | None = None
+    ) -> Tensor:
+        return self._multiply(x, matrix, batch, out)
+
+    def mlp(self, x: Tensor, weights: Mlps, limit: float, batch: Batch) -> Tensor:
+        hidden = self._multiply(x, weights.gate_up, batch, limit=limit)
+        return self._multiply(hidden, weights.down, batch)
+
+    def route(
+        self, x: Tensor, matrix: Matrices, router: RouterParameters, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        logits = self._multiply(x, matrix, batch)
+        ids = self._empty(len(x), router.top_k, dtype=torch.int32)
+        weights = self._empty(len(x), router.top_k)
+        grid = _each_row(x, batch)
+        self._launch(experts.choose_experts, grid, logits, matrix.outputs, router, ids, weights)
+        return ids, weights
+
+    def experts(
+        self,
+        x: Tensor,
+        weights: Mlps,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        limit: float,
+        addend: Tensor | None,
+        batch: Batch,
+    ) -> Tensor:
+        (rows, top_k), count = expert_ids.shape, len(weights.down.data)
+        choices = rows * top_k
+        sizes = [1, count, count + 1, choices, choices]
+        *parts, sources = self._empty(sum(sizes), dtype=torch.int32).split(sizes)
+        runs = experts.Runs(*parts)
+        chosen = expert_ids, expert_ids.stride(0), rows, batch.live_rows, top_k
+        self._launch(experts.sort_choices, Grid(1), *chosen, count, runs, sources)
+
+        def multiply(x: Tensor, sources: Tensor | None, matrices: Matrices) -> Tensor:
+            out = self._empty(choices, matrices.outputs)
+            grid = Grid(count, runs.run_count, matrices.strips)
+            self._launch(experts.multiply_runs, grid, x, sources, runs, matrices, limit, out)
+            return out
+
+        results = multiply(multiply(x, sources, weights.gate_up), None, weights.down)
+        out = self._empty(rows, weights.down.outputs)
+        terms = results, runs.places, expert_weights, top_k, addend
+        self._launch(experts.combine_choices, _each_row(x, batch), *terms, out.shape[1], out)
+        return out
+
+    def gqa(self, qkv: Tensor, layer: GqaParameters, cache: Tensor, batch: Batch) -> Tensor:
+        paged, dim = _paged(cache, batch), layer.head_dim
+        self._launch(kv_cache.append_gqa, _each_row(qkv, batch), qkv, layer, paged)
+        return self._attend(qkv, layer.heads, dim, range(dim, 2 * dim), layer.scale, paged, batch)
+
+    def mla(
+        self,
+        query: Tensor,
+        latent: Tensor,
+        gate: Tensor | None,
+        latent_up: LatentUp,
+        layer: MlaParameters,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        paged, grid, heads = _paged(cache, batch), _each_row(query, batch), layer.heads
+        absorbed = self._empty(len(query), heads * paged.width)
+        self._multiply(query, latent_up.query_to_latent, batch, absorbed)
+        self._launch(kv_cache.append_mla, grid, query, latent, layer, paged, absorbed)
+        values = range(layer.latent_dim)
+        mixed = self._attend(absorbed, heads, paged.width, values, layer.scale, paged, batch)
+        out = self._multiply(mixed, latent_up.latent_to_value, batch)
+        if gate is not None:
+            self._launch(attention.gate_heads, grid, out, gate, heads, layer.value_dim)
+        return out
+
+    def kda(
+        self,
+        qkv: Tensor,
+        decay: Tensor,
+        beta: Tensor,
+        gate: Tensor,
+        layer: KdaParameters,
+        conv_state: Tensor,
+        recurrent_state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        out = self._empty(*gate.shape)
+        # In decode a sequence is a row, and in prefill there are at least as many live rows.
+        grid = Grid(len(batch.row_starts) - 1, batch.live_rows, layer.heads)
+        form = layer, len(layer.conv_weight), layer.lower_bound is not None
+        states = conv_state, recurrent_state
+        self._launch(kda.kda, grid, qkv, decay, beta, gate, *form, *states, batch, out)
+        return out
+
+    def sample(self, logits: Tensor, rows: SamplingRows, batch: Batch) -> None:
+        self._launch(sampling.sample, _each_row(logits, batch), logits, logits.shape[1], rows)
+
+    # Graphs
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        return self._launcher.capture(step)
+
+    def _multiply(
+        self,
+        x: Tensor,
+        weights: Matrices,
+        batch: Batch,
+        out: Tensor | None = None,
+        limit: float = math.inf,
+    ) -> Tensor:
+        """With several matrices, each maps the start of one equal part of `x` to that of `out`."""
+        rows, heads = len(x), len(weights.data)
+        if out is None:
+            out = self._empty(rows, heads * weights.outputs)
+        x_stride, out_stride = x.shape[1] // heads, out.shape[1] // heads
+        assert x_stride >= weights.inputs and out_stride >= weights.outputs and len(out) >= rows
+        grid = Grid(math.ceil(rows / matmul.BLOCK_ROWS), None, heads * weights.strips)
+        inputs = x, rows, batch.live_rows, weights, heads, x_stride
+        self._launch(matmul.linear, grid, *inputs, limit, out, out_stride)
+        return out
+
+    def _attend(
+        self,
+        queries: Tensor,
+        heads: int,
+        key_dim: int,
+        values: range,
+        scale: float,
+        cache: kv_cache.PagedCache,
+        batch: Batch,
+    ) -> Tensor:
+        """A cached token's key is its first `key_dim` channels, and its value is `values`."""
+        rows, group, decoding = len(queries), heads // cache.heads, batch.spans is None
+        unit_rows = 1 if decoding else max(1, LANES // group)
+        units, tasks_per_unit = math.ceil(rows / unit_rows), cache.heads * math.ceil(group / LANES)
+        shape = unit_rows, group, key_dim, values.start, len(values)
+        work = attention.Attention(queries, rows, batch.live_rows, *shape, scale)
+        partials = None
+        if decoding and units * tasks_per_unit < 4 * self.threads:
+            grid = Grid(units, batch.live_rows, tasks_per_unit * attention.STRANDS)
+            partials = self._empty(units * grid.tasks_per_unit, (2 + len(values)) * LANES)
+            self._launch(attention.attend_strands, grid, work, cache, partials)
+        out = self._empty(rows, heads * len(values))
+        grid = Grid(units, batch.live_rows, tasks_per_unit)
+        self._launch(attention.attend, grid, work, cache, partials, out)
+        return out
+
+
+def _each_row(x: Tensor, batch: Batch) -> Grid:
+    return Grid(len(x), batch.live_rows)
+
+
+def _paged(cache: Tensor, batch: Batch) -> kv_cache.PagedCache:
+    _, heads, _, width = cache.shape
+    table = batch.page_table
+    return kv_cache.PagedCache(
+        cache, heads, width, table, table.stride(0), batch.row_slots, batch.positions
+    )

@@ -1,0 +1,99 @@
+"""Rows times packed weights, a strip at a time."""
+
+from twinserve_kernels.cpu.activations import silu
+from twinserve_kernels.cpu.kernel import Kernel, compiled
+from twinserve_kernels.cpu.packing import STRIP_PANELS, STRIP_WIDTH, Matrices
+from twinserve_kernels.cpu.pointers import (
+    Ints,
+    Rows,
+    is_null,
+    no_ints,
+    stack_floats,
+    stack_pointers,
+)
+from twinserve_kernels.cpu.simd import LANES, load, maximum, minimum, store_part
+from twinserve_kernels.cpu.tile import TILE_ROWS, Tile
+
+BLOCK_ROWS = 16 * TILE_ROWS
+"""The most rows in a task of `linear`."""
+
+_PREFETCH_BYTES = 1024
+
+_multiply_bf16 = Tile(STRIP_PANELS, bf16=True).build()
+_multiply_fp32 = Tile(STRIP_PANELS).build()
+
+
+@compiled
+def multiply_strip(
+    x: Rows,
+    sources: Ints,
+    first: int,
+    end: int,
+    weights: Matrices,
+    strip: int,
+    next_strip: int,
+    limit: float,
+    out: Rows,
+) -> None:
+    """Sets one strip's columns in rows `first` to `end` of `out`, through SwiGLU if gated.
+
+    Row r is computed from `x[sources[r]]`, or from `x[r]` without `sources`. Strips are numbered
+    through all the matrices, and `next_strip` is the one that this thread is likely to need next.
+    """
+    rows, sums = stack_pointers(TILE_ROWS), stack_floats(TILE_ROWS * STRIP_WIDTH)
+    panels = weights.data + strip * weights.strip_bytes
+    strip_outputs = STRIP_WIDTH // 2 if weights.gated else STRIP_WIDTH
+    first_output = strip % weights.strips * strip_outputs
+    end_output = min(first_output + strip_outputs, weights.outputs)
+
+    # One tile is bound by memory, and prefetches just ahead of itself. Several are bound by
+    # arithmetic, and each prefetches a share of the next strip.
+    tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
+    ahead_step = (LANES * (2 if weights.bf16 else 4) + tiles - 1) // tiles
+    ahead = weights.data + next_strip * weights.strip_bytes
+    if tiles == 1:
+        ahead = panels + _PREFETCH_BYTES
+
+    for start in range(first, end, TILE_ROWS):
+        count = min(TILE_ROWS, end - start)
+        for r in range(count):
+            rows[r] = x[start + r if is_null(sources) else sources[start + r]]
+        if weights.bf16:
+            _multiply_bf16(rows, 0, count, weights.inputs, panels, sums, ahead, ahead_step)
+        else:
+            _multiply_fp32(rows, 0, count, weights.inputs, panels, sums, ahead, ahead_step)
+        ahead = ahead + ahead_step * weights.inputs
+
+        for r in range(count):
+            source = sums + r * STRIP_WIDTH
+            for column in range(first_output, end_output, LANES):
+                result = load(source)
+                source = source + LANES
+                if weights.gated:
+                    up = minimum(limit, maximum(-limit, load(source)))
+                    result = minimum(limit, silu(result)) * up
+                    source = source + LANES
+                store_part(out[start + r], column, end_output, result)
+
+
+@Kernel
+def linear(
+    task: int,
+    x: Rows,
+    rows: int,
+    live_rows: Ints,
+    weights: Matrices,
+    heads: int,
+    x_head_stride: int,
+    limit: float,
+    out: Rows,
+    out_head_stride: int,
+) -> None:
+    """Multiplies each head of `x` by its own matrix. A task is a block of rows by a strip."""
+    block, strip = divmod(task, heads * weights.strips)
+    head = strip // weights.strips
+    first = block * BLOCK_ROWS
+    end = min(first + BLOCK_ROWS, rows, live_rows[0])
+    if first < end:
+        x, out = x + head * x_head_stride, out + head * out_head_stride
+        multiply_strip(x, no_ints(), first, end, weights, strip, strip + 1, limit, out)

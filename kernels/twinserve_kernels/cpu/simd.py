@@ -1,0 +1,221 @@
+"""A vector of 16 floats for Numba code, which LLVM maps onto the registers of any processor.
+
+Arithmetic and comparisons work lane by lane, and a scalar operand stands for 16 copies of itself.
+Nothing is reassociated, so a lane's result depends only on that lane's inputs.
+"""
+# mypy: allow-untyped-defs
+
+import operator
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from twinserve_kernels.cpu.pointers import F32, FLOATS, I32, I64, call_function
+
+LANES = 16
+
+Vector: TypeAlias = Any
+
+
+class _LanesType(types.Type):
+    def __init__(self, element: ir.Type) -> None:
+        self.llvm_type = ir.VectorType(element, LANES)
+        super().__init__(f"Lanes({element})")
+
+
+@register_model(_LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager, lanes_type):
+        super().__init__(manager, lanes_type, lanes_type.llvm_type)
+
+
+_VECTOR, _MASK = _LanesType(F32), _LanesType(ir.IntType(1))
+
+
+def constant_lanes(values):
+    values = list(values)
+    return ir.VectorType(I32, len(values))(values)
+
+
+def emit_splat(builder, scalar, lanes=LANES):
+    empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
+    first = builder.insert_element(empty, scalar, I32(0))
+    return builder.shuffle_vector(first, empty, constant_lanes([0] * lanes))
+
+
+def emit_fma(builder, a, b, c):
+    """Fused everywhere on a processor that can fuse, and nowhere on one that cannot."""
+    return call_function(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
+
+
+def emit_load(builder, pointer, vector_type):
+    return builder.load(builder.bitcast(pointer, vector_type.as_pointer()), align=4)
+
+
+def emit_store(builder, pointer, vector):
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
+
+
+def _lanewise(emit):
+    """Turns `emit(builder, *vectors)` into a lowering that also accepts scalars."""
+
+    def lower(context, builder, signature, args):
+        def widen(value, kind):
+            if isinstance(kind, _LanesType):
+                return value
+            return emit_splat(builder, context.cast(builder, value, kind, types.float32))
+
+        return emit(builder, *map(widen, args, signature.args))
+
+    return lower
+
+
+def _define_operator(function, result, emit):
+    type_callable(function)(lambda _: lambda a, b: result if _VECTOR in (a, b) else None)
+    for operands in ((_VECTOR, _VECTOR), (_VECTOR, types.Number), (types.Number, _VECTOR)):
+        lower_builtin(function, *operands)(_lanewise(emit))
+
+
+_define_operator(operator.add, _VECTOR, ir.IRBuilder.fadd)
+_define_operator(operator.iadd, _VECTOR, ir.IRBuilder.fadd)
+_define_operator(operator.sub, _VECTOR, ir.IRBuilder.fsub)
+_define_operator(operator.mul, _VECTOR, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, _VECTOR, ir.IRBuilder.fdiv)
+_define_operator(operator.lt, _MASK, lambda builder, a, b: builder.fcmp_ordered("<", a, b))
+_define_operator(operator.ge, _MASK, lambda builder, a, b: builder.fcmp_ordered(">=", a, b))
+
+
+def _emit_maximum(builder, a, b):
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _emit_minimum(builder, a, b):
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+@intrinsic
+def splat(_, value):
+    return _VECTOR(value), _lanewise(lambda _, vector: vector)
+
+
+@intrinsic
+def fma(_, a, b, c):
+    """`a * b + c`."""
+    return _VECTOR(a, b, c), _lanewise(emit_fma)
+
+
+@intrinsic
+def where(_, mask, a, b):
+    return _VECTOR(mask, a, b), _lanewise(ir.IRBuilder.select)
+
+
+@intrinsic
+def maximum(_, a, b):
+    """Gives `b` where either is NaN."""
+    return _VECTOR(a, b), _lanewise(_emit_maximum)
+
+
+@intrinsic
+def minimum(_, a, b):
+    """Gives `b` where either is NaN."""
+    return _VECTOR(a, b), _lanewise(_emit_minimum)
+
+
+@intrinsic
+def shift_into_exponent(_, x):
+    """The float whose exponent field is the lowest byte of `x`, and whose mantissa is 0."""
+
+    def emit(builder, x):
+        shift = constant_lanes([23] * LANES)
+        return builder.bitcast(builder.shl(builder.bitcast(x, shift.type), shift), x.type)
+
+    return _VECTOR(x), _lanewise(emit)
+
+
+def _reduction(combine):
+    def emit(builder, x):
+        for distance in (8, 4, 2, 1):
+            partners = constant_lanes(lane ^ distance for lane in range(LANES))
+            x = combine(builder, x, builder.shuffle_vector(x, x, partners))
+        return builder.extract_element(x, I32(0))
+
+    return intrinsic(lambda _, x: (types.float32(x), _lanewise(emit)))
+
+
+sum_lanes = _reduction(ir.IRBuilder.fadd)
+max_lanes = _reduction(_emit_maximum)
+
+
+@intrinsic
+def load(_, pointer):
+    def emit(context, builder, signature, args):
+        return emit_load(builder, args[0], _VECTOR.llvm_type)
+
+    return _VECTOR(FLOATS), emit
+
+
+@intrinsic
+def store(_, pointer, vector):
+    return types.void(FLOATS, _VECTOR), lambda _, builder, __, args: emit_store(builder, *args)
+
+
+def _emit_copy(builder, target, source, count):
+    size = builder.mul(count, I64(4))
+    not_volatile = cgutils.false_bit
+    call_function(
+        builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), target, source, size, not_volatile
+    )
+
+
+def _emit_lanes_below(builder, count):
+    limit = emit_splat(builder, builder.trunc(count, I32))
+    return builder.icmp_signed("<", constant_lanes(range(LANES)), limit)
+
+
+@intrinsic
+def copy(_, target, source, count):
+    signature = types.void(FLOATS, FLOATS, types.int64)
+    return signature, lambda _, builder, __, args: _emit_copy(builder, *args)
+
+
+@intrinsic
+def load_part(_, row, start, end):
+    """`row[start:end]`, cut or padded with zeros to a vector. Reads nothing from `end` on."""
+
+    def emit(context, builder, signature, args):
+        pointer, count = builder.gep(args[0], [args[1]]), builder.sub(args[2], args[1])
+        zeros = _VECTOR.llvm_type(None)
+        result = cgutils.alloca_once(builder, zeros.type)
+        is_whole = builder.icmp_signed(">=", count, I64(LANES))
+        with builder.if_else(is_whole, likely=True) as (whole, partial):
+            with whole:
+                builder.store(emit_load(builder, pointer, zeros.type), result)
+            with partial:
+                operands = pointer, I32(4), _emit_lanes_below(builder, count), zeros
+                name = f"llvm.masked.load.v{LANES}f32.p0"
+                builder.store(call_function(builder, name, zeros.type, *operands), result)
+        return builder.load(result)
+
+    return _VECTOR(FLOATS, types.int64, types.int64), emit
+
+
+@intrinsic
+def store_part(_, row, start, end, vector):
+    """The reverse of `load_part`. Writes nothing from `end` on."""
+
+    def emit(context, builder, signature, args):
+        pointer, count = builder.gep(args[0], [args[1]]), builder.sub(args[2], args[1])
+        is_whole = builder.icmp_signed(">=", count, I64(LANES))
+        with builder.if_else(is_whole, likely=True) as (whole, partial):
+            with whole:
+                emit_store(builder, pointer, args[3])
+            with partial:
+                operands = args[3], pointer, I32(4), _emit_lanes_below(builder, count)
+                call_function(
+                    builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *operands
+                )
+
+    return types.void(FLOATS, types.int64, types.int64, _VECTOR), emit
