@@ -36,10 +36,10 @@ async def _serve(
 ) -> str:
     display = StartupDisplay(worker_settings.model)
     cleanup.callback(display.close)
-    worker_settings = replace(worker_settings, device_sharers=len(roles))
     workers = []
-    for name, role in roles.items():
-        workers.append(await WorkerProcess.spawn(name, role, worker_settings))
+    for index, (name, role) in enumerate(roles.items()):
+        settings = replace(worker_settings, local_index=index, local_count=len(roles))
+        workers.append(await WorkerProcess.spawn(name, role, settings))
         cleanup.push_async_callback(workers[-1].stop)
 
     # Imported only now, so that it loads while the workers do.

@@ -21,6 +21,7 @@ class Dtype(StrEnum):
 class DeviceKind(StrEnum):
     AUTO = auto()
     CPU = auto()
+    CUDA = auto()
 
 
 def _option(panel: str, name: str, description: str, **limits: Any) -> Any:
@@ -61,7 +62,9 @@ LoadFormatFlag = Annotated[
     LoadFormat, _option("Model", "load-format", "dummy serves a config with random weights.")
 ]
 DtypeFlag = Annotated[Dtype, _option("Model", "dtype", "Of the weights; auto keeps their own.")]
-DeviceFlag = Annotated[DeviceKind, _option("Model", "device", "Where the model runs.")]
+DeviceFlag = Annotated[
+    DeviceKind, _option("Model", "device", "auto takes a GPU, NVIDIA or AMD, if any.")
+]
 ContextLength = Annotated[
     int | None, _count("Model", "context-length", "The most tokens in one request.")
 ]

@@ -2,16 +2,18 @@
 
 import asyncio
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from twinserve.v1 import worker_pb2_grpc
 from twinserve_cli.embedded import embed_tiers
 from twinserve_common.rpc import add_health_and_reflection, new_server
 from twinserve_common.settings import WorkerSettings
+from twinserve_decode.runner import DecodeRunner
 from twinserve_decode.servicer import DecodeServicer
 from twinserve_decode.tier import DecodeTier
 from twinserve_engine.loading import LoadedModel, load_model
-from twinserve_engine.loop import EngineLoop
+from twinserve_engine.loop import EngineLoop, Tier
 from twinserve_engine.servicer import WorkerServicer
 from twinserve_engine.transport.grpc_fetcher import GrpcTransport
 from twinserve_prefill.servicer import PrefillServicer
@@ -25,7 +27,8 @@ async def run_worker(
     on_ready: Callable[[int], None],
 ) -> None:
     """Serves on a free loopback port, which `on_ready` gets, until the engine fails."""
-    loaded, engine = load_model(settings, on_progress), EngineLoop()
+    loaded = load_model(settings, on_progress, partial(_rehearse, role, settings))
+    engine = EngineLoop()
     tiers = _build_tiers(role, loaded, settings, engine)
     server, port = new_server("127.0.0.1", 0)
     worker_pb2_grpc.add_WorkerServicer_to_server(WorkerServicer(loaded, tiers), server)
@@ -45,10 +48,22 @@ async def run_worker(
     gc.freeze()
     on_ready(port)
     try:
-        await asyncio.to_thread(engine.run, tiers)
+        await asyncio.to_thread(_run_engine, loaded, engine, tiers)
     finally:
         engine.stop()
         await server.stop(grace=None)
+
+
+def _rehearse(role: str, settings: WorkerSettings, loaded: LoadedModel) -> None:
+    if role != "decode":
+        PrefillTier(loaded, settings)
+    if role != "prefill":
+        DecodeRunner(loaded, largest_bucket=0)
+
+
+def _run_engine(loaded: LoadedModel, engine: EngineLoop, tiers: Sequence[Tier]) -> None:
+    loaded.device.enter_thread()
+    engine.run(tiers)
 
 
 def _build_tiers(

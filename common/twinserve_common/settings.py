@@ -26,5 +26,6 @@ class WorkerSettings:
     max_total_tokens: int | None = None
     mem_fraction_static: float | None = None
     cuda_graph_max_bs: int | None = None
-    # How many workers divide this device's memory between them.
-    device_sharers: int = 1
+    # Which of this machine's worker processes this is. They take its GPUs in turn.
+    local_index: int = 0
+    local_count: int = 1

@@ -16,6 +16,10 @@ class _Step(NamedTuple):
     forward: Callable[[], None]
     sample: Callable[[], None]
 
+    def run(self) -> None:
+        self.forward()
+        self.sample()
+
 
 def bucket_sizes(largest: int) -> list[int]:
     """1, 2, 4, 8, then each at most half again the one before."""
@@ -28,26 +32,26 @@ def bucket_sizes(largest: int) -> list[int]:
 
 class DecodeRunner:
     def __init__(self, loaded: LoadedModel, largest_bucket: int) -> None:
+        """Buckets past `largest_bucket` are launched kernel by kernel instead of captured."""
         self._loaded = loaded
         self._plan = build_plan(declare_stages(loaded.model.config), feeds_head=True)
         self._buffers = StepBuffers(loaded)
-        self._sizes = bucket_sizes(min(largest_bucket, loaded.capacity.slots))
-        capture = loaded.model.kernels.capture
+        slots = loaded.capacity.slots
+        self._sizes = sorted({*bucket_sizes(slots), min(largest_bucket, slots)} - {0})
+        self._graphs: dict[int, _Step] = {}
         # Largest first, so that the smaller ones fit in the memory that it leaves.
-        self._graphs = {
-            size: _Step(*map(capture, self._step(size))) for size in reversed(self._sizes)
-        }
+        for size in reversed(self._sizes):
+            if size <= largest_bucket:
+                self._graphs[size] = _Step(*map(loaded.model.kernels.capture, self._step(size)))
+            elif loaded.device.defaults.warms_up:
+                self._step(size).run()
 
     def launch(self, rows: Sequence[Row]) -> Download:
         """Queues one step. `buffers.read_tokens` reads the result."""
         self._loaded.pool.map_pages(row.lease for row in rows)
         self._buffers.fill(rows)
-        if len(rows) <= self._sizes[-1]:
-            step = self._graphs[self._sizes[bisect_left(self._sizes, len(rows))]]
-        else:
-            step = self._step(len(rows))
-        step.forward()
-        step.sample()
+        size = self._sizes[bisect_left(self._sizes, len(rows))]
+        (self._graphs.get(size) or self._step(size)).run()
         return self._buffers.collect(rows)
 
     def _step(self, size: int) -> _Step:

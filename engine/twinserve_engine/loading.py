@@ -1,7 +1,7 @@
 """From settings to a model and its cache pool, on a device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,9 +12,9 @@ from twinserve_engine.cache.layout import CacheLayout
 from twinserve_engine.cache.pool import CachePool
 from twinserve_engine.cache.sizing import Capacity, gigabytes, plan_capacity
 from twinserve_engine.devices.interface import Device
+from twinserve_engine.devices.selection import open_device
 from twinserve_engine.layers.block import Weights
 from twinserve_engine.models.checkpoint import Checkpoint
-from twinserve_engine.models.config import ModelConfig
 from twinserve_engine.models.dummy_weights import DummyWeights
 from twinserve_engine.models.families import read_model_config
 from twinserve_engine.models.model import Model
@@ -33,51 +33,55 @@ class LoadedModel:
 
 
 def load_model(
-    settings: WorkerSettings, report: Callable[[str], None] = lambda progress: None
+    settings: WorkerSettings,
+    report: Callable[[str], None] = lambda progress: None,
+    rehearse: Callable[[LoadedModel], object] = lambda loaded: None,
+    device: Device | None = None,
 ) -> LoadedModel:
-    """Whatever can be refused is refused before the slow parts begin."""
+    """Whatever can be refused is refused before the slow parts begin.
+
+    `rehearse` runs the largest steps on a pool with only its scratch page and slot, and the real
+    pool gets the memory that they leave.
+    """
     config = read_model_config(fetch_metadata(settings.model, settings.revision))
-    source: Checkpoint | DummyWeights
-    if settings.load_format == "dummy":
-        dtype = _DTYPES.get(settings.dtype) or _DTYPES.get(config.dtype, torch.bfloat16)
-        source = DummyWeights(config, dtype, torch.device("cpu"))
-    else:
+    asked_dtype = _DTYPES.get(settings.dtype)
+    checkpoint = None
+    if settings.load_format != "dummy":
         report("fetching weights")
         shards = fetch_weights(settings.model, settings.revision)
-        source = Checkpoint(shards, config, _DTYPES.get(settings.dtype))
+        checkpoint = Checkpoint(shards, config, asked_dtype)
+    dtype = asked_dtype or (checkpoint.dtype if checkpoint else _DTYPES.get(config.dtype))
+    dtype = dtype or torch.bfloat16
     report("preparing kernels (slow only the first time)")
-    device = _open_device()
-    capacity = _fit(config, source.bytes, device, settings)
+    device = device or open_device(settings, dtype)
+    source = checkpoint or DummyWeights(config, dtype, device.kernels.device)
+
+    held_before, memory = device.memory_held(), _memory_for(source.bytes, device, settings)
+    layout = CacheLayout.of(config, device.kernels.dtype)
+    capacity = plan_capacity(layout, memory - source.bytes, config.max_positions, settings)
     model = Model(
         config,
         Weights(source, device.kernels),
         capacity.context_length,
         lambda loaded: report(f"loading weights, {loaded * 100 // len(config.stages)}%"),
     )
-    pool = CachePool(config, device, capacity.pages, capacity.slots, capacity.context_length)
-    return LoadedModel(device, model, pool, capacity)
+    if device.defaults.warms_up:
+        report("warming up (slow only the first time)")
+        scratch = CachePool(config, device, replace(capacity, pages=0, slots=0))
+        rehearse(LoadedModel(device, model, scratch, capacity))
+        memory -= device.memory_held() - held_before
+        capacity = plan_capacity(layout, memory, capacity.context_length, settings)
+    return LoadedModel(device, model, CachePool(config, device, capacity), capacity)
 
 
-def _open_device() -> Device:
-    from twinserve_kernels.cpu.backend import CpuKernels
-
-    from twinserve_engine.devices.cpu import CpuDevice
-
-    # torch only copies here, and its idle threads would spin on the cores that the kernels use.
-    torch.set_num_threads(1)
-    return CpuDevice(CpuKernels())
-
-
-def _fit(
-    config: ModelConfig, weight_bytes: int, device: Device, settings: WorkerSettings
-) -> Capacity:
+def _memory_for(weight_bytes: int, device: Device, settings: WorkerSettings) -> int:
+    """How much this process may use in all."""
     fraction = settings.mem_fraction_static or device.defaults.memory_fraction
-    memory = int(device.free_memory() * fraction / settings.device_sharers)
+    memory = int(device.free_memory() * fraction / device.sharers)
     if weight_bytes > memory:
-        each = f" for each of {settings.device_sharers} workers" * (settings.device_sharers > 1)
+        each = f" for each of {device.sharers} processes" * (device.sharers > 1)
         raise StartupError(
             f"not enough memory: the weights need {gigabytes(weight_bytes)}, and "
             f"{gigabytes(memory)} is available{each} (--mem-fraction-static {fraction})"
         )
-    layout = CacheLayout.of(config, device.kernels.dtype)
-    return plan_capacity(layout, memory - weight_bytes, config.max_positions, settings)
+    return memory

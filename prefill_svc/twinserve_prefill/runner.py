@@ -6,9 +6,13 @@ import numpy as np
 
 from twinserve_engine.boundaries.forward import forward
 from twinserve_engine.boundaries.plan import build_plan, declare_stages
+from twinserve_engine.cache.allocator import Lease
 from twinserve_engine.loading import LoadedModel
 from twinserve_kernels.batch import Batch, Span
 from twinserve_prefill.scheduler import Chunk
+
+# Far enough into a prompt for attention to need all the scratch memory that it ever does.
+_LATE_POSITION = 32_768
 
 
 class PrefillRunner:
@@ -21,6 +25,21 @@ class PrefillRunner:
         model, pool = self._loaded.model, self._loaded.pool
         pool.map_pages(chunk.lease for chunk in chunks)
         forward(self._plan, model, pool.layer_caches, model.kernels.prepare(self._pack(chunks)))
+
+    def warm_up(self, chunk_tokens: int) -> None:
+        """Runs every class of step that has kernels of its own, on the scratch page and slot."""
+        scratch, context = Lease("warm-up", slot=0), self._loaded.capacity.context_length
+
+        def chunk(start: int, count: int) -> Chunk:
+            return Chunk(0, scratch, min(start, context - count), [0] * count)
+
+        for rows in {
+            min(1 << power, chunk_tokens) for power in range(chunk_tokens.bit_length() + 1)
+        }:
+            for longest, start in (context, 0), (context, _LATE_POSITION), (-(-rows // 4), 0):
+                longest = min(longest, context)
+                counts = [min(longest, rows - first) for first in range(0, rows, longest)]
+                self.run([chunk(start, count) for count in counts])
 
     def _pack(self, chunks: list[Chunk]) -> Batch:
         counts = [len(chunk.token_ids) for chunk in chunks]

@@ -27,6 +27,8 @@ class PrefillTier:
         self._runner = PrefillRunner(loaded)
         chunk_tokens = settings.chunked_prefill_size or device.defaults.chunk_tokens
         self.scheduler = PrefillScheduler(self._allocator, chunk_tokens, self._work_model)
+        if device.defaults.warms_up:
+            self._runner.warm_up(chunk_tokens)
 
     def launch(self) -> LaunchedStep | None:
         paced = self._streams_are_waiting()

@@ -11,7 +11,7 @@ from twinserve_decode.sampling import draw_uniforms
 
 LENGTHS = [1, 2, 3, 4, 5, 15, 16, 17, 18, 33, 64, 65, 130]
 REQUESTS = [
-    (random_prompt(length), 10 + 7 * (index % 5), choice | {"seed": index, "top_logprobs": index})
+    (random_prompt(length), 80 - 7 * (index % 7), choice | {"seed": index, "top_logprobs": index})
     for index, (length, choice) in enumerate(
         zip(LENGTHS, [{}, {"temperature": 0.9, "top_p": 0.8, "top_k": 40}] * 7, strict=False)
     )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from twinserve_engine.cache.allocator import Allocator, Lease
 from twinserve_engine.cache.layout import CacheLayout, KvPart, Part
+from twinserve_engine.cache.sizing import Capacity
 from twinserve_engine.devices.interface import Device
 from twinserve_engine.layers.block import LayerCache
 from twinserve_engine.models.config import ModelConfig
@@ -19,15 +20,14 @@ from twinserve_kernels.batch import PAGE_SIZE
 
 
 class CachePool:
-    def __init__(
-        self, config: ModelConfig, device: Device, pages: int, slots: int, context_length: int
-    ) -> None:
+    def __init__(self, config: ModelConfig, device: Device, capacity: Capacity) -> None:
+        pages, slots = capacity.pages, capacity.slots
         self._device = device
         self._kernels = kernels = device.kernels
         self.layout = layout = CacheLayout.of(config, kernels.dtype)
         self.allocator = Allocator(pages, slots, PAGE_SIZE)
         self.page_table = torch.zeros(
-            (slots + 1, self.allocator.pages_for(context_length)),
+            (slots + 1, self.allocator.pages_for(capacity.context_length)),
             dtype=torch.int32,
             device=kernels.device,
         )

@@ -29,24 +29,39 @@ class CpuMarker:
 
 
 class CpuDevice:
-    defaults = DeviceDefaults(chunk_tokens=512, shared_chunk_seconds=0.7, memory_fraction=0.85)
+    defaults = DeviceDefaults(
+        chunk_tokens=512, shared_chunk_seconds=0.7, memory_fraction=0.85, warms_up=False
+    )
 
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, sharers: int = 1) -> None:
         self.kernels = kernels
+        self.sharers = sharers
 
     def free_memory(self) -> int:
         free = psutil.virtual_memory().available
         # In a container, the limit is the cgroup's. Without one the file is absent or says "max".
         with suppress(OSError, ValueError):
             limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-            free = min(free, limit - psutil.Process().memory_info().rss)
+            free = min(free, limit - self.memory_held())
         return free
+
+    def memory_held(self) -> int:
+        return psutil.Process().memory_info().rss
+
+    def enter_thread(self) -> None:
+        pass
 
     def mark(self) -> CpuMarker:
         return CpuMarker()
 
     def upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.kernels.device)
+
+    def stage(self, data: bytes) -> Tensor:
+        return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+    def upload_staged(self, staged: Tensor) -> Tensor:
+        return staged
 
     def download(self, tensor: Tensor) -> Download:
         return Download(tensor.numpy(), CpuMarker())

@@ -15,6 +15,8 @@ class DeviceDefaults:
     # How long a chunk may hold up the streams that share its device.
     shared_chunk_seconds: float
     memory_fraction: float
+    # Whether to run every kind of step at start-up, to compile kernels and to measure their memory.
+    warms_up: bool
 
 
 class Marker(Protocol):
@@ -40,12 +42,27 @@ class Device(Protocol):
     kernels: Kernels
     defaults: DeviceDefaults
 
+    # How many of this machine's processes divide the device's memory between them.
+    sharers: int
+
     def free_memory(self) -> int: ...
+
+    def memory_held(self) -> int:
+        """By this process, with what it keeps for the activations of later steps."""
+
+    def enter_thread(self) -> None:
+        """Every thread that queues work calls this first."""
 
     def mark(self) -> Marker: ...
 
     def upload(self, array: np.ndarray) -> Tensor:
         """The caller gives `array` up."""
 
+    def stage(self, data: bytes) -> Tensor:
+        """A host copy for `upload_staged`. Any thread may make it, to spare the engine's."""
+
+    def upload_staged(self, staged: Tensor) -> Tensor:
+        """Like `upload`, but overlapping the work that is already queued."""
+
     def download(self, tensor: Tensor) -> Download:
-        """The caller gives `tensor` up."""
+        """Overlaps the work that is queued later. The caller gives `tensor` up."""

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from twinserve_common.errors import StartupError
-from twinserve_engine.models.config import HEAD, ModelConfig
+from twinserve_engine.models.config import EMBEDDING, HEAD, ModelConfig
 
 # From the names on the hub and inside transformers to those in `ModelConfig.shapes`, in order.
 _RENAMES = (
@@ -77,6 +77,10 @@ class Checkpoint:
     @property
     def bytes(self) -> int:
         return sum(math.prod(self._shapes[n]) * self._dtype_of(n).itemsize for n in self._shapes)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype_of(f"{EMBEDDING}.weight")
 
     def read(self, name: str) -> Tensor:
         stored = self._stored[name]

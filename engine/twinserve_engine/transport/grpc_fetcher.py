@@ -4,7 +4,7 @@ import asyncio
 from concurrent.futures import Future
 
 import grpc
-import numpy as np
+from torch import Tensor
 
 from twinserve.v1.worker_pb2 import CacheFrame, FetchRequest
 from twinserve.v1.worker_pb2_grpc import PrefillStub
@@ -42,8 +42,9 @@ class GrpcTransport:
         error = None
         try:
             async for frame in call:
-                data = np.frombuffer(bytearray(frame.data), np.uint8)
-                self._engine.post(self._write, fetch, order.accept(frame, len(data)), data)
+                data = frame.data
+                part = order.accept(frame, len(data))
+                self._engine.post(self._write, fetch, part, self._loaded.device.stage(data))
             order.check_complete()
         except grpc.aio.AioRpcError as failure:
             error = f"the fetch from prefill failed: {failure.details()}"
@@ -53,9 +54,9 @@ class GrpcTransport:
             call.cancel()
         self._engine.post(self._end, fetch, error)
 
-    def _write(self, fetch: Fetch, part: Part, data: np.ndarray) -> None:
+    def _write(self, fetch: Fetch, part: Part, staged: Tensor) -> None:
         if not fetch.lease.released:
-            self._loaded.pool.write(fetch.lease, part, self._loaded.device.upload(data))
+            self._loaded.pool.write(fetch.lease, part, self._loaded.device.upload_staged(staged))
 
     def _end(self, fetch: Fetch, error: str | None) -> None:
         if not fetch.lease.released:

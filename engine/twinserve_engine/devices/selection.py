@@ -1,0 +1,27 @@
+"""Chooses the device. Each back end is imported only if chosen, as it has its own dependencies."""
+
+import torch
+
+from twinserve_common.errors import StartupError
+from twinserve_common.settings import WorkerSettings
+from twinserve_engine.devices.interface import Device
+
+
+def open_device(settings: WorkerSettings, weight_dtype: torch.dtype) -> Device:
+    # torch only copies on the host, and its idle threads would spin on cores that others need.
+    torch.set_num_threads(1)
+    gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
+    if gpus:
+        from twinserve_engine.devices.cuda import CudaDevice
+
+        index = settings.local_index % gpus
+        return CudaDevice(
+            index, weight_dtype, sharers=len(range(index, settings.local_count, gpus))
+        )
+    if settings.device == "cuda":
+        raise StartupError(f"--device cuda: torch {torch.__version__} finds no GPU")
+
+    from twinserve_engine.devices.cpu import CpuDevice
+    from twinserve_kernels.cpu.backend import CpuKernels
+
+    return CpuDevice(CpuKernels(), sharers=settings.local_count)
