@@ -1,0 +1,46 @@
+"""Pieces of the matrix kernels, inlined into each."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def below(offsets, LIMIT: tl.constexpr):
+    """The mask of a block's offsets, which compiles to nothing when blocks fill LIMIT exactly."""
+    return (offsets < LIMIT) | (tl.constexpr(LIMIT) % offsets.numel == 0)
+
+
+@triton.jit
+def swiglu(projected, limit):
+    """[rows, n] from fp32 [rows, 2 * n], in which gate and up alternate."""
+    gate, up = tl.split(tl.reshape(projected, (projected.shape[0], projected.shape[1] // 2, 2)))
+    return tl.minimum(gate * tl.sigmoid(gate), limit) * tl.minimum(tl.maximum(up, -limit), limit)
+
+
+@triton.jit
+def multiply_tile(
+    rows,
+    live,
+    matrix,
+    columns,
+    first,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    """The fp32 products of `rows`, a vector of pointers, with matrix[columns] of [OUTPUTS, DEPTH].
+
+    The sums cover SPAN inputs from `first` on. Rows that are not `live` are not read.
+    """
+    steps = first + tl.arange(0, STEP)
+    inputs = rows[:, None] + steps[None, :]
+    weights = matrix + (columns[None, :] * DEPTH + steps[:, None])
+    real = below(columns, OUTPUTS)
+    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    for start in range(0, SPAN, STEP):
+        inside = (start + steps < DEPTH) | (SPAN % STEP == 0 and DEPTH % SPAN == 0)
+        x = tl.load(inputs + start, live[:, None] & inside[None, :], other=0.0)
+        weight = tl.load(weights + start, inside[:, None] & real[None, :], other=0.0)
+        total = tl.dot(x.to(weight.dtype), weight, total, input_precision="ieee")
+    return total

@@ -1,0 +1,161 @@
+"""Experts or an MLP for a few rows, as matrix-vector products in two launches.
+
+So few rows seldom share an expert, and a launch costs as much as reading megabytes. Nothing is
+grouped, and the second launch also sums each row's experts. A program takes only a few rows of a
+matrix and asks for them all at once, which keeps enough loads in flight even for one token.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from twinserve_kernels.triton.blocks import below, swiglu
+from twinserve_kernels.triton.launcher import Launcher
+from twinserve_kernels.triton.weights import GatedBlocks
+
+MOST_ROWS = 4
+_WEIGHTS_AT_ONCE = 8192  # 64 for each thread of four warps.
+
+
+def gated_blocks(
+    launch: Launcher,
+    x: Tensor,
+    blocks: GatedBlocks,
+    expert_ids: Tensor | None,
+    expert_weights: Tensor | None,
+    limit: float,
+    addend: Tensor | None,
+    live_rows: Tensor,
+) -> Tensor:
+    """Without `expert_ids` and `expert_weights`, every row takes block 0."""
+    rows, (count, hidden, width) = len(x), blocks.down.shape
+    top_k = 1 if expert_ids is None else expert_ids.shape[1]
+    sizes = {"EXPERTS": count, "TOP_K": top_k, "HIDDEN": hidden, "WIDTH": width}
+
+    # Rows vary fastest in both grids, so those that do share an expert meet in the L2 cache.
+    activated = x.new_empty((rows * top_k, width))
+    columns, step = _tile(2 * width, hidden, 1)
+    launch(
+        _vectors_up,
+        (rows * top_k, triton.cdiv(2 * width, columns)),
+        x,
+        x.stride(0),
+        blocks.gate_up,
+        expert_ids,
+        live_rows,
+        activated,
+        float(limit),
+        **sizes,
+        COLUMNS=columns,
+        STEP=step,
+    )
+
+    out = x.new_empty((rows, hidden))
+    top_block = triton.next_power_of_2(top_k)
+    columns, step = _tile(hidden, width, top_block)
+    launch(
+        _vectors_down,
+        (rows, triton.cdiv(hidden, columns)),
+        activated,
+        blocks.down,
+        expert_ids,
+        expert_weights,
+        live_rows,
+        addend,
+        0 if addend is None else addend.stride(0),
+        out,
+        **sizes,
+        TOP_BLOCK=top_block,
+        COLUMNS=columns,
+        STEP=step,
+    )
+    return out
+
+
+def _tile(outputs: int, depth: int, matrices: int) -> tuple[int, int]:
+    """A program's outputs, at least a gate and its up, and how much of each it reads at once."""
+    step = min(triton.next_power_of_2(depth), _WEIGHTS_AT_ONCE // (2 * matrices))
+    return min(_WEIGHTS_AT_ONCE // (matrices * step), triton.next_power_of_2(outputs)), step
+
+
+@triton.jit
+def _find_experts(expert_ids, live_rows, pairs, EXPERTS: tl.constexpr, TOP_K: tl.constexpr):
+    """The experts of `pairs`, and whether each is to be computed."""
+    experts = tl.zeros_like(pairs) if expert_ids is None else tl.load(expert_ids + pairs)
+    wanted = (pairs < tl.load(live_rows) * TOP_K) & (experts >= 0) & (experts < EXPERTS)
+    return experts.to(tl.int64), wanted
+
+
+@triton.jit(do_not_specialize_on_alignment=["live_rows"])
+def _vectors_up(
+    x,
+    x_stride,
+    gate_up,
+    expert_ids,
+    live_rows,
+    activated,
+    limit,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    pair = tl.program_id(0)
+    expert, wanted = _find_experts(expert_ids, live_rows, pair, EXPERTS, TOP_K)
+    if not wanted:
+        return
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    matrix_rows = gate_up + expert * 2 * WIDTH * HIDDEN + columns * HIDDEN
+    real = below(columns, 2 * WIDTH)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for start in range(0, HIDDEN, STEP):
+        steps = start + tl.arange(0, STEP)[None, :]
+        inside = below(steps, HIDDEN)
+        weights = tl.load(matrix_rows + steps, real & inside, other=0.0)
+        inputs = tl.load(x + pair // TOP_K * x_stride + steps, inside, other=0.0)
+        total += tl.sum(weights.to(tl.float32) * inputs.to(tl.float32), 1)
+    channels = tl.program_id(1) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
+    tl.store(activated + pair * WIDTH + channels, swiglu(total[None, :], limit), channels < WIDTH)
+
+
+@triton.jit(do_not_specialize_on_alignment=["live_rows"])
+def _vectors_down(
+    activated,
+    down,
+    expert_ids,
+    expert_weights,
+    live_rows,
+    addend,
+    addend_stride,
+    out,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOP_BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    """Blocks are [expert of the row, output, input]."""
+    row = tl.program_id(0)
+    ranks = tl.arange(0, TOP_BLOCK)[:, None, None]
+    pairs = row * TOP_K + tl.minimum(ranks, TOP_K - 1)
+    experts, wanted = _find_experts(expert_ids, live_rows, pairs, EXPERTS, TOP_K)
+    wanted &= ranks < TOP_K
+    shares = 1.0 if expert_weights is None else tl.load(expert_weights + pairs, wanted, other=0.0)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    real = below(columns, HIDDEN)
+    matrix_rows = down + (experts * HIDDEN + columns[None, :, None]) * WIDTH
+    total = tl.zeros((COLUMNS,), tl.float32)
+    if addend is not None:
+        total += tl.load(addend + row * addend_stride + columns, real)
+    for start in range(0, WIDTH, STEP):
+        steps = start + tl.arange(0, STEP)[None, None, :]
+        inside = wanted & below(steps, WIDTH)
+        weights = tl.load(matrix_rows + steps, inside & real[None, :, None], other=0.0)
+        inputs = tl.load(activated + pairs * WIDTH + steps, inside, other=0.0)
+        products = weights.to(tl.float32) * (inputs.to(tl.float32) * shares)
+        total += tl.sum(tl.sum(products, 0), 1)
+    tl.store(out + row * HIDDEN + columns, total, real)
