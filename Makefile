@@ -5,7 +5,7 @@ BIN := .venv/bin
 PROTOC := .venv/protoc/bin/python
 STUBS ?= proto
 
-.PHONY: install serve test lint stubs check-stubs
+.PHONY: install serve test gpu-check lint stubs check-stubs
 
 install: .venv/installed
 
@@ -19,6 +19,11 @@ serve: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+# Runs from a bare checkout too: without a .venv it takes PYTHON as it is, and installs nothing.
+gpu-check:
+	PYTHONPATH=cli:common:decode_svc:engine:kernels:prefill_svc$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu.check $(ONLY) $(if $(TOY),--toy)
 
 lint: install
 	$(BIN)/ruff check

@@ -22,7 +22,8 @@ class PrefillTier:
         self._allocator = loaded.pool.allocator
         self._streams_are_waiting = streams_are_waiting
         config = loaded.model.config
-        self._work_model = WorkModel(config.active_weights / max(config.attention_products, 1))
+        weights = config.active_weights(config.stages)
+        self._work_model = WorkModel(weights / max(config.attention_products, 1))
         self._pacer = Pacer(device.defaults.shared_chunk_seconds)
         self._runner = PrefillRunner(loaded)
         chunk_tokens = settings.chunked_prefill_size or device.defaults.chunk_tokens

@@ -11,9 +11,10 @@ from twinserve_prefill.scheduler import Prompt
 
 
 class LocalEngine:
-    def __init__(self, folder, **settings):
-        settings = WorkerSettings(str(folder), **{"max_running_requests": 16} | settings)
-        self.loaded = load_model(settings)
+    def __init__(self, folder, device=None, **settings):
+        """On the CPU back end, unless given a `Device`."""
+        settings = WorkerSettings(str(folder), **{"max_running_requests": 16, "device": "cpu"} | settings)
+        self.loaded = load_model(settings, device=device)
         self.decode, self.prefill = embed_tiers(self.loaded, settings)
         self._loop = EngineLoop()
         self._ids = itertools.count()
@@ -49,6 +50,11 @@ class LocalEngine:
 
         attempt()
         return tokens
+
+    def cancel_all(self):
+        for request_id in range(next(self._ids)):
+            self.decode.scheduler.cancel(request_id)
+        self.finish()
 
     def turn(self):
         return self._loop.turn([self.decode, self.prefill])

@@ -46,6 +46,14 @@ class CachePool:
             self.layer_caches[stage] = (self._kv[layer],)
         for layer, stage in enumerate(config.state_layers):
             self.layer_caches[stage] = self._conv[layer], self._recurrent[layer]
+        if device.defaults.warms_up:
+            self._warm_up()
+
+    def _warm_up(self) -> None:
+        """Runs the kernels of a handoff, on the scratch page and slot."""
+        scratch = Lease("warm-up", slot=0, pages=[0])
+        for part in self.layout.parts(0, PAGE_SIZE, with_state=True):
+            self.write(scratch, part, self.read(scratch, part))
 
     def map_pages(self, leases: Iterable[Lease]) -> None:
         """Brings the page table up to date, in one write for all leases."""

@@ -86,11 +86,10 @@ class ModelConfig:
             if isinstance(stage.block, KdaConfig)
         }
 
-    @cached_property
-    def active_weights(self) -> int:
-        """How many weights of the stages one token is multiplied by."""
+    def active_weights(self, stages: Iterable[Stage]) -> int:
+        """How many weights of `stages` one token is multiplied by."""
         total = 0
-        for stage in self.stages:
+        for stage in stages:
             block = stage.block
             total += _count(block.shapes(self.hidden_size))
             if isinstance(block, MoeConfig):
