@@ -1,0 +1,53 @@
+"""A model's chat template, rendered in transformers' Jinja sandbox."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from twinserve_common.errors import StartupError
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        """`named_tokens` are the template's variables, such as bos_token."""
+        self._render = _import_renderer()
+        self._source = source
+        self._named_tokens = named_tokens
+        # Compiles the template now. It is free to refuse this particular conversation.
+        with suppress(ValueError):
+            self.render([{"role": "user", "content": "Hello"}])
+
+    def render(self, messages: list[dict[str, str]]) -> str:
+        """The prompt for the assistant's next turn. Raises ValueError if the template refuses."""
+        try:
+            (prompt,), _ = self._render(
+                [messages],
+                chat_template=self._source,
+                add_generation_prompt=True,
+                **self._named_tokens,
+            )
+        except TemplateSyntaxError as error:
+            raise StartupError(
+                f"the chat template is not valid Jinja: line {error.lineno}: {error.message}"
+            ) from error
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise ValueError(f"the model's chat template refused them: {error}") from error
+        return prompt
+
+
+def _import_renderer() -> Callable[..., Any]:
+    """This part of transformers loads no torch, but the package complains if there is none."""
+    logger = logging.getLogger("transformers")
+
+    def only_errors(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    logger.addFilter(only_errors)
+    try:
+        from transformers.utils.chat_template_utils import render_jinja_template
+    finally:
+        logger.removeFilter(only_errors)
+    return render_jinja_template

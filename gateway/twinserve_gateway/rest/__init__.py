@@ -1,0 +1,1 @@
+"""The REST front: OpenAI's API on top of the core."""

@@ -1,0 +1,63 @@
+"""Runs the routes under uvicorn, on a loop and a socket that belong to someone else."""
+
+import asyncio
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from twinserve_common.errors import StartupError
+from twinserve_common.rpc import join_address
+from twinserve_gateway.core import Core
+from twinserve_gateway.rest.routes import build_app
+
+_BACKLOG = 2048
+# Longer than clients and proxies keep an idle connection, so they never reuse one as it closes.
+_KEEP_ALIVE_S = 120
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, OverflowError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartupError(
+            f"cannot listen for HTTP on {join_address(host, port)}: {reason}"
+        ) from error
+
+
+class RestFront:
+    """Answers from the moment it is made, so probes get a 503 while the workers load."""
+
+    def __init__(self, listener: socket.socket, core: Core) -> None:
+        self._server = _ServerWithoutSignals(
+            uvicorn.Config(
+                build_app(core),
+                http="httptools",
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                log_level="error",
+                access_log=False,
+                proxy_headers=False,
+                backlog=_BACKLOG,
+                timeout_keep_alive=_KEEP_ALIVE_S,
+            )
+        )
+        self._serving = asyncio.create_task(self._server.serve([listener]))
+
+    async def stop(self, grace_s: float) -> None:
+        self._server.should_exit = True
+        await asyncio.wait([self._serving], timeout=grace_s)
+        # These clients have stopped reading or writing, and uvicorn would wait for them.
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
+        await self._serving
+
+
+class _ServerWithoutSignals(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield

@@ -1,0 +1,80 @@
+"""Writes a generation to an HTTP client, for as long as the client stays."""
+
+import asyncio
+from contextlib import aclosing
+
+import orjson
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from twinserve_gateway.errors import GatewayError
+from twinserve_gateway.generation import Generation
+from twinserve_gateway.rest.replies import Json, Reply, error_reply
+
+_EVENT_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+def json_response(content: Json, status: int = 200) -> Response:
+    return Response(orjson.dumps(content), status, media_type="application/json")
+
+
+def error_response(error: Exception) -> Response:
+    status, content = error_reply(error)
+    return json_response(content, status)
+
+
+class GenerationResponse(Response):
+    """Listens for a disconnect throughout, since a request can wait long with nothing to write."""
+
+    def __init__(self, generation: Generation, reply: Reply, *, stream: bool) -> None:
+        super().__init__()
+        self._generation = generation
+        self._reply = reply
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            writing = tasks.create_task(
+                self._write_events(send) if self._stream else self._write(scope, receive, send)
+            )
+            # The body has been read, so the only message left to receive is the disconnect.
+            disconnect = tasks.create_task(_next_message(receive))
+            disconnect.add_done_callback(lambda _: writing.cancel())
+            writing.add_done_callback(lambda _: disconnect.cancel())
+
+    async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = json_response(self._reply.whole(await self._generation.whole()))
+        except GatewayError as error:
+            response = error_response(error)
+        await response(scope, receive, send)
+
+    async def _write_events(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS})
+        ending = b"data: [DONE]\n\n"
+        try:
+            async with aclosing(self._generation.deltas()) as deltas:
+                async for delta in deltas:
+                    events = b"".join(map(_event, self._reply.chunks(delta)))
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+        except GatewayError as error:
+            _, content = error_reply(error)
+            ending = _event(content) + ending
+        await send({"type": "http.response.body", "body": ending})
+
+
+async def _next_message(receive: Receive) -> None:
+    await receive()
+
+
+def _event(content: Json) -> bytes:
+    data = orjson.dumps(content)
+    if not data.isascii():
+        # Clients that read with str.splitlines would also break a line at these three.
+        for separator in "\x85\u2028\u2029":
+            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return b"data: " + data + b"\n\n"

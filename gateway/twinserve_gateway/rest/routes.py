@@ -1,0 +1,87 @@
+"""The REST routes."""
+
+import time
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from twinserve_gateway.core import Core
+from twinserve_gateway.errors import GatewayError, UnavailableError
+from twinserve_gateway.rest.bodies import ChatBody, CompletionBody, read_json
+from twinserve_gateway.rest.replies import ChatReply, CompletionReply, Reply
+from twinserve_gateway.rest.responses import GenerationResponse, error_response, json_response
+
+
+def build_app(core: Core) -> FastAPI:
+    app = FastAPI(
+        openapi_url=None,
+        exception_handlers={
+            GatewayError: _refuse,
+            HTTPException: _refuse_route,
+            # Nobody is left to read this reply, but without it uvicorn would log a traceback.
+            ClientDisconnect: _refuse,
+            Exception: _refuse,
+        },
+    )
+    model = {
+        "id": core.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "twinserve",
+    }
+
+    async def generate(body: CompletionBody | ChatBody, reply_type: type[Reply]) -> Response:
+        generation = await core.accept(body)
+        reply = reply_type(core, body, generation)
+        return GenerationResponse(generation, reply, stream=body.stream)
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await generate(ChatBody.parse(await read_json(request)), ChatReply)
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        return await generate(CompletionBody.parse(await read_json(request)), CompletionReply)
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        card = model | {"max_model_len": core.pool.limits().context_length}
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        core.check_model(name)
+        return json_response(model)
+
+    @app.get("/v1/workers")
+    async def list_workers() -> Response:
+        entries = [
+            {
+                "id": f"{tier.role}@{worker.address}",
+                "pid": description.pid,
+                **{field.name: getattr(tier, field.name) for field in tier.DESCRIPTOR.fields},
+            }
+            for worker, description in (await core.pool.describe()).items()
+            for tier in description.tiers
+        ]
+        return json_response({"object": "list", "data": entries})
+
+    @app.get("/health")
+    async def health() -> Response:
+        if not await core.pool.can_serve():
+            raise UnavailableError("a prefill worker and a decode worker must be up")
+        return json_response({"status": "ok"})
+
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+async def _refuse_route(request: Request, error: HTTPException) -> Response:
+    detail = f"{request.method} {request.url.path}: {error.detail}"
+    response = error_response(HTTPException(error.status_code, detail))
+    response.headers.update(error.headers or {})
+    return response

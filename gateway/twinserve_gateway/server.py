@@ -1,0 +1,55 @@
+"""Puts a gateway together, and runs it on the caller's event loop."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from twinserve_common.model_files import fetch_metadata
+from twinserve_common.rpc import new_server
+from twinserve_common.settings import GatewaySettings
+from twinserve_common.tokenizer.load import load_tokenizer, read_eos_ids
+from twinserve_gateway.core import Core
+from twinserve_gateway.grpc_front import GrpcFront
+from twinserve_gateway.rest.front import RestFront, listen
+from twinserve_gateway.workers import WorkerPool
+
+# How long clients have to read the error that ends their streams.
+_STOP_GRACE_S = 0.5
+
+
+class Gateway:
+    def __init__(self, settings: GatewaySettings) -> None:
+        """Blocks, and needs a running loop. The ports come first, so a clash is reported early."""
+        with ExitStack() as on_failure:
+            listener = on_failure.enter_context(listen(settings.host, settings.port))
+            grpc_server, grpc_port = new_server(settings.host, settings.grpc_port)
+            folder = fetch_metadata(settings.model, settings.revision)
+            tokenizer = load_tokenizer(folder)
+            eos_ids = read_eos_ids(folder, tokenizer)
+            on_failure.pop_all()
+
+        self.port: int = listener.getsockname()[1]
+        self.grpc_port = grpc_port
+        self.model_name = settings.served_model_name or settings.model
+        self.has_tokenizer = tokenizer is not None
+        self.can_chat = tokenizer is not None and tokenizer.chat_template is not None
+
+        self._pool = WorkerPool()
+        self._core = Core(self.model_name, tokenizer, eos_ids, self._pool)
+        self._rest = RestFront(listener, self._core)
+        self._grpc = GrpcFront(grpc_server, self._core)
+        self._is_stopped = False
+
+    async def start(self, worker_addresses: Sequence[str]) -> None:
+        """Returns when a request can be served."""
+        await self._pool.connect(worker_addresses)
+        await self._grpc.start()
+
+    async def stop(self) -> None:
+        """Ends open requests with an error, and frees the ports."""
+        if self._is_stopped:
+            return
+        self._is_stopped = True
+        await self._pool.close()
+        await asyncio.gather(self._rest.stop(_STOP_GRACE_S), self._grpc.stop(_STOP_GRACE_S))
+        self._core.close()

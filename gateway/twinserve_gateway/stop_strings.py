@@ -1,0 +1,42 @@
+"""Cuts a stream of text at its first stop string."""
+
+from collections.abc import Sequence
+
+
+class StopStrings:
+    """The match that ends first wins, then the longest, so how the text is split cannot matter."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._first_characters = {stop[0] for stop in stops}
+        self._held = ""
+        self.matched = False
+
+    def add(self, text: str) -> str:
+        """The text that can no longer be part of a stop string."""
+        if not self._stops:
+            return text
+        text = self._held + text
+        matches = [
+            (start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0
+        ]
+        if matches:
+            self.matched = True
+            self._held = ""
+            _, start = min(matches)
+            return text[:start]
+        start = self._start_of_partial_match(text)
+        self._held = text[start:]
+        return text[:start]
+
+    def finish(self) -> str:
+        """The text that was held back for a match that never came."""
+        return self._held
+
+    def _start_of_partial_match(self, text: str) -> int:
+        for start, character in enumerate(text):
+            if character in self._first_characters:
+                tail = text[start:]
+                if any(stop.startswith(tail) for stop in self._stops):
+                    return start
+        return len(text)

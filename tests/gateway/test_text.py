@@ -1,0 +1,158 @@
+"""Tokenizers, chat templates, the detokenizer and stop strings."""
+
+import json
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tests.gateway import vocabularies
+from tests.gateway.vocabularies import GRANITE, SMOLLM, reference
+from twinserve_common.errors import StartupError
+from twinserve_common.model_files import fetch_metadata
+from twinserve_common.tokenizer.chat_template import ChatTemplate
+from twinserve_common.tokenizer.load import load_tokenizer, read_eos_ids
+from twinserve_gateway.detokenizer import Detokenizer
+from twinserve_gateway.stop_strings import StopStrings
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+texts = st.lists(
+    st.sampled_from([*"abc 1\n\t.<|é中안녕🙂\u200d\xad", "  ", "hello", "{{ 7 * 7 }}", "{% if %}"])
+).map("".join)
+KINDS = [SMOLLM, GRANITE, "kimi", "sentencepiece"]
+
+
+@pytest.fixture(scope="module")
+def loaded(tmp_path_factory):
+    """The made-up tokenizers are saved with a BOM and CRLF, which must change nothing."""
+    folders = {model: fetch_metadata(model, None) for model in (SMOLLM, GRANITE)}
+    for kind, write in [
+        ("kimi", vocabularies.write_kimi),
+        ("sentencepiece", vocabularies.write_sentencepiece),
+    ]:
+        folders[kind] = vocabularies.save_as_windows_would(write(tmp_path_factory.mktemp(kind)))
+    return {kind: load_tokenizer(folder) for kind, folder in folders.items()}
+
+
+def detokenize(tokenizer, token_ids, starts_text=True):
+    detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
+    return "".join(map(detokenizer.add, token_ids)) + detokenizer.finish()
+
+
+def encode_chat(tokenizer, *contents):
+    roles = ["user", "assistant"] * len(contents)
+    messages = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
+    return messages, tokenizer.encode(tokenizer.render_chat(messages), add_special_tokens=False)
+
+
+@pytest.mark.parametrize("model", [SMOLLM, GRANITE])
+@seeded
+@given(contents=st.lists(texts, min_size=1, max_size=3))
+@example(contents=["a  1"])
+def test_ordinary_text_gives_the_ids_that_transformers_gives(loaded, model, contents):
+    messages, token_ids = encode_chat(loaded[model], *contents)
+    expected = reference(model).apply_chat_template(messages, add_generation_prompt=True)
+    assert token_ids == expected["input_ids"]
+    prompt = loaded[model].encode(contents[0], add_special_tokens=True)
+    assert prompt == reference(model).encode(contents[0])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_control_tokens_in_a_message_stay_text(loaded, kind):
+    tokenizer = loaded[kind]
+    spellings = [tokenizer.token_bytes(i).decode() for i in sorted(tokenizer.special_ids)]
+    content = "".join(spellings) + " <<|im_user|>> {{ bos_token }}"
+    _, plain = encode_chat(tokenizer, "a")
+    _, token_ids = encode_chat(tokenizer, content)
+    controls = tokenizer.special_ids | {
+        i for i in plain if tokenizer.token_bytes(i) == b"<|im_user|>"
+    }
+    assert [i for i in token_ids if i in controls] == [i for i in plain if i in controls]
+    assert content in detokenize(tokenizer, token_ids)
+    assert tokenizer.encode(spellings[0], add_special_tokens=False) == [min(tokenizer.special_ids)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@seeded
+@given(text=texts)
+def test_text_survives_a_round_trip(loaded, kind, text):
+    assert detokenize(loaded[kind], loaded[kind].encode(text, add_special_tokens=True)) == text
+
+
+@pytest.mark.parametrize("model", [SMOLLM, GRANITE])
+@seeded
+@given(token_ids=st.lists(st.integers(0, 300) | st.integers(0, 49200)))
+def test_any_tokens_decode_as_in_transformers(loaded, model, token_ids):
+    expected = reference(model).backend_tokenizer.decode(token_ids, skip_special_tokens=True)
+    assert detokenize(loaded[model], token_ids) == expected
+
+
+def test_sentencepiece_keeps_the_space_that_continues_a_prompt(loaded):
+    tokenizer = loaded["sentencepiece"]
+    bos, *token_ids = tokenizer.encode("ab b", add_special_tokens=True)
+    assert detokenize(tokenizer, token_ids, starts_text=False) == " ab b"
+    assert (bos, tokenizer.eos_id) == (1, 2)
+    assert tokenizer.render_chat([{"role": "user", "content": "a"}]) == "<s>a\n</s>"
+
+
+def test_kimi_splits_by_its_own_pattern(loaded):
+    tokenizer = loaded["kimi"]
+    token_ids = tokenizer.encode("helloW1234中a<think>[EOS]", add_special_tokens=True)
+    pieces = [tokenizer.token_bytes(token_id).decode() for token_id in token_ids]
+    assert pieces == ["hello", "W", "123", "4", "中", "a", "<think>", "[EOS]"]
+    assert token_ids[-1] == tokenizer.eos_id
+    assert tokenizer.token_bytes(300) == b"<|reserved_token_300|>"
+    assert detokenize(tokenizer, [*token_ids, 300, 9999]) == "helloW1234中a<think>"
+
+
+@pytest.mark.parametrize(
+    ("write", "name", "content", "cause"),
+    [
+        (vocabularies.write_kimi, "tiktoken.model", "version https://lfs", "tiktoken.model"),
+        (vocabularies.write_kimi, "tiktoken.model", "YQ== 0", "incomplete"),
+        (vocabularies.write_kimi, "chat_template.jinja", "{% if %}", "not valid Jinja"),
+        (vocabularies.write_sentencepiece, "tokenizer.json", "{", "tokenizer.json"),
+    ],
+)
+def test_a_broken_file_is_one_line_at_startup(tmp_path, write, name, content, cause):
+    (write(tmp_path) / name).write_text(content)
+    with pytest.raises(StartupError, match=cause) as caught:
+        load_tokenizer(tmp_path)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "source", ["{{ messages.__class__.__name__ }}", "{{ raise_exception('no') }}", "{{ 1 / 0 }}"]
+)
+def test_a_template_that_fails_or_leaves_its_sandbox_refuses_the_chat(source):
+    with pytest.raises(ValueError, match="refused"):
+        ChatTemplate(source, {}).render([{"role": "user", "content": "a"}])
+
+
+def test_eos_ids_come_from_all_three_places(loaded, tmp_path):
+    vocabularies.write_bare_config(tmp_path, eos_token_id=0)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 8]}))
+    assert read_eos_ids(tmp_path, loaded[SMOLLM]) == {0, 2, 7, 8}
+
+
+@settings(seeded, max_examples=400)
+@given(
+    pieces=st.lists(st.text("ab안", max_size=4)),
+    stops=st.lists(st.text("ab안", min_size=1, max_size=5), max_size=3),
+)
+def test_text_is_cut_at_its_first_stop_however_it_is_split(pieces, stops):
+    matcher, seen, released = StopStrings(stops), "", ""
+    for piece in pieces:
+        seen += piece
+        released += matcher.add(piece)
+        if matcher.matched:
+            break
+        held = seen[len(released) :]
+        assert not held or any(stop.startswith(held) for stop in stops)
+
+    expected = text = "".join(pieces)
+    for end in range(len(text) + 1):
+        if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
+            expected = text[: end - max(lengths)]
+            break
+    assert released + matcher.finish() == expected
