@@ -20,6 +20,7 @@ _INLINE_CHARACTERS = 2048
 _INLINE_MESSAGES = 16
 # Tokenising takes a hundred times the text's size in memory, so few prompts may do it at once.
 _TOKENIZER_THREADS = 2
+_SLICE_CHARACTERS = 1 << 16
 # Below these, float32 arithmetic breaks down, and the choice is greedy in all but name.
 _MIN_TEMPERATURE = 1e-5
 _MIN_TOP_P = 1e-9
@@ -97,10 +98,8 @@ class Core:
             raise ValueError("this model has no chat template; send a prompt to complete")
         else:
             text = self.tokenizer.render_chat(m.for_template() for m in request.messages)
-        if len(text) > context_length * self.tokenizer.longest_token:
-            raise ValueError(
-                f"{len(text)} characters cannot fit the context length of {context_length} tokens"
-            )
+        if len(text) > _SLICE_CHARACTERS:
+            _refuse_if_far_too_long(text, self.tokenizer, context_length)
         # A chat template writes its own BOS.
         return self.tokenizer.encode(
             text, add_special_tokens=isinstance(request, CompletionRequest)
@@ -113,6 +112,18 @@ def _is_short(request: CompletionRequest | ChatRequest) -> bool:
     return len(request.messages) <= _INLINE_MESSAGES and (
         sum(len(m.content) + len(m.name or "") for m in request.messages) <= _INLINE_CHARACTERS
     )
+
+
+def _refuse_if_far_too_long(text: str, tokenizer: Tokenizer, context_length: int) -> None:
+    """Counts slice by slice, so that a huge text costs little. Cuts make the count inexact."""
+    count = 0
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        piece = text[start : start + _SLICE_CHARACTERS]
+        count += len(tokenizer.encode(piece, add_special_tokens=False))
+        if count > 2 * context_length:
+            raise ValueError(
+                f"{len(text)} characters cannot fit the context length of {context_length} tokens"
+            )
 
 
 def _check_prompt(token_ids: list[int], limits: ModelLimits) -> None:

@@ -15,8 +15,6 @@ _PRIVATE_USE_PLANE = 0xF0000
 class Tokenizer(ABC):
     """Safe to use from several threads. Text that cannot be encoded raises ValueError."""
 
-    # No token stands for more characters than this.
-    longest_token: int
     # SentencePiece starts a text with a space that is not part of it.
     adds_leading_space = False
 

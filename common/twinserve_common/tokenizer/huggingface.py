@@ -33,7 +33,6 @@ class HuggingFaceTokenizer(Tokenizer):
             chat_template=ChatTemplate(source, exported["named_tokens"]) if source else None,
         )
         self._drop_breakers_after_matching(list(added.values()))
-        self.longest_token = max(map(len, self._pipeline.get_vocab()))
 
         self._is_byte_level = isinstance(self._pipeline.decoder, decoders.ByteLevel)
         self._byte_of_character = _byte_level_alphabet()

@@ -55,7 +55,6 @@ class KimiTokenizer(Tokenizer):
         )
         longest_first = sorted(self._added_ids, key=len, reverse=True)
         self._added_token = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
-        self.longest_token = max(len(longest_first[0]), *map(len, ranks))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         token_ids = []
