@@ -8,6 +8,7 @@ Compiling takes a process in which TRITON_INTERPRET is not set. `variant_of` wor
 
 import argparse
 import functools
+import json
 import pkgutil
 import re
 import subprocess
@@ -124,6 +125,7 @@ def main():
     parser.add_argument("--arch", action="append", choices=GPUS, help="default: all")
     parser.add_argument("--only", default="", help="a regular expression for kernel names")
     parser.add_argument("--dump", type=Path, help="a folder for each variant's IR and assembly")
+    parser.add_argument("--json", action="store_true", help="print each report as a JSON object")
     options = parser.parse_args()
     for arch in options.arch or GPUS:
         launcher = CompilingLauncher(GPUS[arch])
@@ -131,7 +133,8 @@ def main():
         for index, launch in enumerate(launcher.variants.values()):
             if not re.search(options.only, launch.name):
                 continue
-            print(launch.report(), flush=True)
+            report = launch.report()
+            print(json.dumps(vars(report)) if options.json else report, flush=True)
             if options.dump:
                 options.dump.mkdir(parents=True, exist_ok=True)
                 for stage in {"ttgir", "ptx", "amdgcn"} & launch.binary.asm.keys():

@@ -1,7 +1,14 @@
-"""Pieces of the matrix kernels, inlined into each."""
+"""Pieces that several kernels share."""
 
 import triton
 import triton.language as tl
+
+from twinserve_kernels.triton.launcher import Gpu
+
+
+def register_budget(gpu: Gpu, registers: int) -> dict[str, int]:
+    """A launch option. Without it, ptxas saves registers by making loads wait for one another."""
+    return {} if gpu.is_amd else {"maxnreg": registers}
 
 
 @triton.jit

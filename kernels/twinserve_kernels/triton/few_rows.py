@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from twinserve_kernels.triton.blocks import below, swiglu
+from twinserve_kernels.triton.blocks import below, register_budget, swiglu
 from twinserve_kernels.triton.launcher import Launcher
 from twinserve_kernels.triton.weights import GatedBlocks
 
@@ -34,7 +34,8 @@ def gated_blocks(
 
     # Rows vary fastest in both grids, so those that do share an expert meet in the L2 cache.
     activated = x.new_empty((rows * top_k, width))
-    columns, step = _tile(2 * width, hidden, 1)
+    step = min(triton.next_power_of_2(hidden), _WEIGHTS_AT_ONCE // 2)
+    columns = min(_WEIGHTS_AT_ONCE // step, triton.next_power_of_2(2 * width))
     launch(
         _vectors_up,
         (rows * top_k, triton.cdiv(2 * width, columns)),
@@ -48,14 +49,15 @@ def gated_blocks(
         **sizes,
         COLUMNS=columns,
         STEP=step,
+        **register_budget(launch.gpu, 32 * x.itemsize),
     )
 
     out = x.new_empty((rows, hidden))
     top_block = triton.next_power_of_2(top_k)
-    columns, step = _tile(hidden, width, top_block)
+    step = min(triton.next_power_of_2(width), _WEIGHTS_AT_ONCE // top_block)
     launch(
         _vectors_down,
-        (rows, triton.cdiv(hidden, columns)),
+        (rows, hidden),
         activated,
         blocks.down,
         expert_ids,
@@ -66,16 +68,10 @@ def gated_blocks(
         out,
         **sizes,
         TOP_BLOCK=top_block,
-        COLUMNS=columns,
         STEP=step,
+        num_warps=min(triton.cdiv(top_block * step, 1024), 4),
     )
     return out
-
-
-def _tile(outputs: int, depth: int, matrices: int) -> tuple[int, int]:
-    """A program's outputs, at least a gate and its up, and how much of each it reads at once."""
-    step = min(triton.next_power_of_2(depth), _WEIGHTS_AT_ONCE // (2 * matrices))
-    return min(_WEIGHTS_AT_ONCE // (matrices * step), triton.next_power_of_2(outputs)), step
 
 
 @triton.jit
@@ -135,27 +131,22 @@ def _vectors_down(
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     TOP_BLOCK: tl.constexpr,
-    COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """Blocks are [expert of the row, output, input]."""
-    row = tl.program_id(0)
-    ranks = tl.arange(0, TOP_BLOCK)[:, None, None]
+    """One output of one row, from all of the row's experts."""
+    row, column = tl.program_id(0), tl.program_id(1)
+    ranks = tl.arange(0, TOP_BLOCK)[:, None]
     pairs = row * TOP_K + tl.minimum(ranks, TOP_K - 1)
     experts, wanted = _find_experts(expert_ids, live_rows, pairs, EXPERTS, TOP_K)
     wanted &= ranks < TOP_K
     shares = 1.0 if expert_weights is None else tl.load(expert_weights + pairs, wanted, other=0.0)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    real = below(columns, HIDDEN)
-    matrix_rows = down + (experts * HIDDEN + columns[None, :, None]) * WIDTH
-    total = tl.zeros((COLUMNS,), tl.float32)
+    total = 0.0
     if addend is not None:
-        total += tl.load(addend + row * addend_stride + columns, real)
+        total += tl.load(addend + row * addend_stride + column).to(tl.float32)
     for start in range(0, WIDTH, STEP):
-        steps = start + tl.arange(0, STEP)[None, None, :]
+        steps = start + tl.arange(0, STEP)[None, :]
         inside = wanted & below(steps, WIDTH)
-        weights = tl.load(matrix_rows + steps, inside & real[None, :, None], other=0.0)
+        weights = tl.load(down + (experts * HIDDEN + column) * WIDTH + steps, inside, other=0.0)
         inputs = tl.load(activated + pairs * WIDTH + steps, inside, other=0.0)
-        products = weights.to(tl.float32) * (inputs.to(tl.float32) * shares)
-        total += tl.sum(tl.sum(products, 0), 1)
-    tl.store(out + row * HIDDEN + columns, total, real)
+        total += tl.sum(weights.to(tl.float32) * inputs.to(tl.float32) * shares)
+    tl.store(out + row * HIDDEN + column, total)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from twinserve_kernels.triton.blocks import register_budget
 from twinserve_kernels.triton.launcher import Launcher
 
 # Pairs read at once, and the warps that read them.
@@ -47,11 +48,15 @@ def group_by_expert(
         ROWS=tile_rows,
         BLOCK=block,
         num_warps=warps,
+        **register_budget(launch.gpu, 64),
     )
     return tiles
 
 
-@triton.jit(do_not_specialize=["tile_count"], do_not_specialize_on_alignment=["live_rows"])
+# Ids of unknown alignment load one to a thread, which is the layout that the scatter needs.
+@triton.jit(
+    do_not_specialize=["tile_count"], do_not_specialize_on_alignment=["expert_ids", "live_rows"]
+)
 def _group_pairs(
     expert_ids,
     live_rows,

@@ -1,0 +1,117 @@
+"""The launches of real models in bf16, made on meta tensors through the engine's own layers.
+
+Print what every variant needs on every target, which takes several minutes the first time:
+
+    python -m tests.triton.compiling tests.triton.real_models:every_step
+"""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu.models import write_config
+from twinserve_engine.boundaries.forward import forward
+from twinserve_engine.boundaries.plan import build_plan, declare_stages
+from twinserve_engine.cache.layout import CacheLayout
+from twinserve_engine.layers.block import Weights
+from twinserve_engine.models.config import ModelConfig
+from twinserve_engine.models.families import read_model_config
+from twinserve_engine.models.model import Model
+from twinserve_kernels.batch import PAGE_SIZE, Batch, Span
+from twinserve_kernels.parameters import MAX_TOP_LOGPROBS, SamplingRows
+from twinserve_kernels.triton.backend import TritonKernels
+
+META = torch.device("meta")
+CONTEXT, PAGES, SLOTS = 131_072, 2**18, 2_048
+
+
+MODELS = ["ling-3.0-tiny", "kimi-linear-48b", "qwen3-30b-a3b"]
+
+
+def read_config(model):
+    """With one stage of each kind, which is enough."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(model, Path(folder))
+        config = read_model_config(Path(folder))
+    stages = {stage.block: stage for stage in config.stages}
+    return dataclasses.replace(config, stages=tuple(stages.values()))
+
+
+def every_step(launch):
+    """Every class of step, for every model."""
+    for config in map(read_config, MODELS):
+        model = MetaModel(config, launch)
+        for rows in (1 << power for power in range(15)):
+            model.prefill(Span(0, rows))
+            model.prefill(Span(65_536, rows))
+            if rows <= 1024:
+                model.decode(rows)
+        model.hand_off()
+
+
+def typical_steps(launch):
+    """Every kernel of every model, in its most used variants."""
+    for config in map(read_config, MODELS):
+        model = MetaModel(config, launch)
+        model.prefill(Span(65_536, 8192))
+        model.decode(1)
+        model.decode(64)
+        model.hand_off()
+
+
+def _ints(*shape):
+    return torch.empty(shape, dtype=torch.int32, device=META)
+
+
+def _floats(*shape):
+    return torch.empty(shape, device=META)
+
+
+@dataclasses.dataclass
+class _MetaWeights:
+    config: ModelConfig
+
+    def read(self, name):
+        return torch.empty(self.config.shapes[name], dtype=torch.bfloat16, device=META)
+
+
+class MetaModel:
+    def __init__(self, config, launch):
+        self._config = config
+        self._kernels = kernels = TritonKernels(META, torch.bfloat16, launch)
+        self._model = Model(config, Weights(_MetaWeights(config), kernels), positions=1)
+        layout = CacheLayout.of(config, torch.bfloat16)
+        self._kv = kernels.new_kv_cache(8, PAGES, layout.kv.heads, layout.kv.width)
+        states = (
+            _floats(SLOTS, *layout.state.conv).bfloat16(),
+            _floats(SLOTS, *layout.state.recurrent),
+        )
+        self._caches = [
+            (self._kv[1],) if stage in config.kv_layers else states
+            for stage in range(len(config.stages))
+        ]
+
+    def prefill(self, *spans):
+        self._forward(sum(span.count for span in spans), spans)
+
+    def decode(self, rows):
+        x, batch = self._forward(rows, None)
+        logits, top = _floats(rows, self._config.vocab_size), (rows, MAX_TOP_LOGPROBS)
+        self._model.logits(x, batch, logits)
+        floats, ints = _floats(rows), _ints(rows)
+        sampling = floats, floats, ints, floats, ints, ints, floats, _ints(*top), _floats(*top)
+        self._kernels.sample(logits, SamplingRows(*sampling), batch)
+
+    def hand_off(self):
+        rows = _ints(4096)
+        self._kernels.write_kv(self._kv, rows, self._kernels.read_kv(self._kv, rows))
+
+    def _forward(self, rows, spans):
+        by_row, starts = _ints(rows), _ints((len(spans) if spans else rows) + 1)
+        page_table = _ints(SLOTS, CONTEXT // PAGE_SIZE)
+        batch = Batch(by_row, by_row, by_row, starts, _ints(1), page_table, spans)
+        batch = self._kernels.prepare(batch)
+        plan = build_plan(declare_stages(self._config), feeds_head=True)
+        return forward(plan, self._model, self._caches, batch), batch
