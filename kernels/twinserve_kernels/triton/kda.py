@@ -16,6 +16,7 @@ from twinserve_kernels.triton.kda_prefill import (
     kda_output_norm,
     kda_scan,
     terms_width,
+    token_masks,
 )
 from twinserve_kernels.triton.launcher import Gpu, Launcher
 
@@ -24,10 +25,14 @@ _NORM_ROWS = 32
 
 @dataclass(frozen=True, slots=True)
 class ChunkTable:
-    """How a prefill step is cut up. Entries are int32: first row, tokens, `Span.start`, and:"""
+    """How a prefill step is cut into chunks, none of which spans two sequences."""
 
-    chunks: Tensor  # [chunks, 4]; how many of the sequence's rows come before the chunk
-    sequences: Tensor  # [S, 4]; its first chunk. Longest first, so that no long scan starts late.
+    # [chunks, 4] int32: first row, tokens, and `in_history` and `in_batch` as in `kda_tokens`.
+    chunks: Tensor
+    # [S, 4] int32: first row, tokens, first position and first chunk. The longest come first, so
+    # that no long scan starts late.
+    sequences: Tensor
+    masks: Tensor  # `token_masks`
 
 
 def plan_chunks(spans: Sequence[Span], upload: Callable[[np.ndarray], Tensor]) -> ChunkTable:
@@ -38,11 +43,12 @@ def plan_chunks(spans: Sequence[Span], upload: Callable[[np.ndarray], Tensor]) -
     for span in spans:
         sequences.append((row, span.count, span.start, len(chunks)))
         for step in range(0, span.count, size):
-            chunks.append((row + step, min(size, span.count - step), span.start, step))
+            in_history = 0 if step else span.start
+            chunks.append((row + step, min(size, span.count - step), in_history, step))
         row += span.count
     sequences.sort(key=lambda entry: -entry[1])
     table = upload(np.array(chunks + sequences, np.int32))
-    return ChunkTable(table[: len(chunks)], table[len(chunks) :])
+    return ChunkTable(table[: len(chunks)], table[len(chunks) :], upload(token_masks()))
 
 
 def kda(
@@ -73,11 +79,13 @@ def kda(
     weights = layer.conv_weight, layer.decay_rate, layer.decay_bias
 
     if chunks is None:
+        # 128 threads. With more threads than channels, each repeats the convolution for its rows.
+        warps = 2 if launch.gpu.is_amd else 4
         launch(
             kda_step, (rows * heads,),
             qkv, decay, beta, gate, out, *weights, layer.output_norm.weight,
             conv_state, recurrent_state, batch.row_slots, batch.positions, batch.live_rows,
-            **head_shape, **conv, **gates, **norm, num_warps=4,
+            **head_shape, **conv, **gates, **norm, num_warps=warps,
         )  # fmt: skip
         return out
 
@@ -88,8 +96,9 @@ def kda(
     warps = 8 if qkv.dtype == torch.float32 else 4
     launch(
         kda_chunk_terms, (chunk_count * heads,),
-        qkv, decay, beta, *weights, conv_state, batch.row_slots, chunks.chunks, terms, chunk_decays,
-        **head_shape, **conv, **gates, num_warps=warps, num_stages=1,
+        qkv, decay, beta, *weights, conv_state, batch.row_slots,
+        chunks.chunks, chunks.masks, terms, chunk_decays,
+        **head_shape, **conv, **gates, num_warps=warps, num_stages=1 if launch.gpu.is_amd else 2,
     )  # fmt: skip
     # 64 rows are the least that Hopper's asynchronous matrix instruction takes.
     values = min(block, 64)

@@ -42,15 +42,15 @@ def kda_step(
     cells += channel[:, None] * DIM + channel[None, :]
     state = load_state(cells, channel[:, None], is_channel[None, :], start, DIM)
     q = convolve(
-        inputs, history, start, conv_weight, step, True, column, is_channel,
+        inputs, 0, history, start, conv_weight, step, True, column, is_channel,
         QKV_STRIDE, WIDTH, TAPS,
     )  # fmt: skip
     k = convolve(
-        inputs, history, start, conv_weight, step, True, WIDTH + column, is_channel,
+        inputs, 0, history, start, conv_weight, step, True, WIDTH + column, is_channel,
         QKV_STRIDE, WIDTH, TAPS,
     )  # fmt: skip
     v = convolve(
-        inputs, history, start, conv_weight, step, True, 2 * WIDTH + column, is_channel,
+        inputs, 0, history, start, conv_weight, step, True, 2 * WIDTH + column, is_channel,
         QKV_STRIDE, WIDTH, TAPS,
     )  # fmt: skip
     g = log2_decay(

@@ -16,6 +16,9 @@ A chunk that starts from state S writes the values U, gives the outputs O, and l
 carries S along each sequence with four products per chunk, and `kda_output_norm` finishes O.
 """
 
+import functools
+
+import numpy as np
 import triton
 import triton.language as tl
 
@@ -34,6 +37,21 @@ CHUNK = tl.constexpr(2**_LEVELS.value)
 
 # A token's terms for one head are its rows of these four, each BLOCK wide, then its row of M.
 _U0, _W, _Q, _K, _M = (tl.constexpr(place) for place in range(5))
+# Places in `token_masks`. The last two are followed by one mask per further level.
+_IDENTITY, _FROM_START, _TO_END, _TO_SEAM = (tl.constexpr(place) for place in range(4))
+_NEW_PAIRS = tl.constexpr(_TO_SEAM.value + _LEVELS.value)
+
+
+@functools.cache
+def token_masks() -> np.ndarray:
+    """[masks, CHUNK, CHUNK] of 0 and 1. Loading one takes a tenth of the work of computing it."""
+    i, j = np.indices((CHUNK.value, CHUNK.value))
+    sizes = [2**level for level in range(_LEVELS.value)]
+    # The first token of the later one of the two blocks that merge around token i.
+    seams = [i - i % (2 * size) + size for size in sizes]
+    to_seam = [(j >= seam) != (j > i) for seam in seams]
+    new_pairs = [((i ^ j) // size == 1) & (j < i) for size in sizes]
+    return np.array([j == i, j <= i, j > i, *to_seam, *new_pairs], np.float16)
 
 
 def terms_width(block: int) -> int:
@@ -46,45 +64,47 @@ def _dot(a, b, total=None):
 
 
 @triton.jit
-def _decay_over(span, g):
-    """Row i is the product of the decays of the tokens j where `span[i, j]`.
-
-    The exponent is a sum of terms of one sign, never a difference of running sums. So it cannot be
-    positive, and a huge term outside the span costs it no precision.
-    """
-    return tl.exp2(_dot(tl.where(span, 1.0, 0.0).to(g.dtype), g)).to(g.dtype)
+def _load_mask(masks, index, dtype: tl.constexpr):
+    token = tl.arange(0, CHUNK)
+    return tl.load(masks + (index * CHUNK + token[:, None]) * CHUNK + token[None, :]).to(dtype)
 
 
 @triton.jit
-def _token_interactions(q, k, g, strength):
-    """(I + L)^-1 and M, built up in diagonal blocks that double in size.
+def _decay_over(masks, index, g):
+    """Row i is the product of the decays of the tokens in row i of a mask.
+
+    The exponent is a sum of terms of one sign, never a difference of running sums. So it cannot be
+    positive, and a huge term outside the mask costs it no precision.
+    """
+    return tl.exp2(_dot(_load_mask(masks, index, g.dtype), g))
+
+
+@triton.jit
+def _token_interactions(q, k, g, strength, masks):
+    """(I + L)^-1 and M, built up in diagonal blocks that double in size at each level.
 
     When two blocks merge, each new pair of tokens has one on either side of the seam, so its decay
     splits there into two factors of at most 1, and all the pairs are one matrix product. The
     inverse grows by block substitution, [[A, 0], [C, B]]^-1 = [[A', 0], [-B' C A', B']], whose
     terms stay near 1 even when all keys are alike, as the powers of L do not.
     """
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    inverse = tl.where(i == j, 1.0, 0.0).to(k.dtype)
-    scores = _dot(q, tl.trans(k)).to(k.dtype)
-    for level in tl.static_range(_LEVELS):
-        size = 1 << level
-        seam = (i & -(2 * size)) + size  # The first token of the later block.
-        to_seam = _decay_over((j >= seam) != (j > i), g)
+    dtype: tl.constexpr = k.dtype
+    inverse = _load_mask(masks, _IDENTITY, dtype)
+    scores = _dot(q, tl.trans(k)).to(dtype) * inverse
+    for level in range(_LEVELS):
+        new_pairs = _load_mask(masks, _NEW_PAIRS + level, dtype)
+        to_seam = _decay_over(masks, _TO_SEAM + level, g).to(dtype)
         keys = k * to_seam
-        is_new = ((i ^ j) >> level == 1) & (i > j)
-        scores = tl.where(is_new, _dot(q * to_seam, tl.trans(keys)).to(k.dtype), scores)
-        corner = tl.where(is_new, _dot(keys, tl.trans(keys)) * strength, 0.0).to(k.dtype)
-        if level > 0:
-            corner = _dot(_dot(inverse, corner).to(k.dtype), inverse).to(k.dtype)
-        inverse -= corner
-    return inverse, tl.where(i >= j, scores, 0.0)
+        scores += _dot(q * to_seam, tl.trans(keys)).to(dtype) * new_pairs
+        corner = _dot(keys, tl.trans(keys)).to(dtype) * new_pairs * strength
+        inverse -= _dot(_dot(inverse, corner).to(dtype), inverse).to(dtype)
+    return inverse, scores
 
 
 @triton.jit
 def kda_chunk_terms(
     qkv, decay, beta, conv_weight, decay_rate, decay_bias, conv_state, row_slots, chunks,
-    terms, chunk_decays,
+    masks, terms, chunk_decays,
     QKV_STRIDE: tl.constexpr, DECAY_STRIDE: tl.constexpr, BETA_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, TAPS: tl.constexpr,
     LOWER_BOUND: tl.constexpr,
@@ -100,17 +120,18 @@ def kda_chunk_terms(
     entry, head = chunks + tl.program_id(0) // HEADS * 4, tl.program_id(0) % HEADS
     row = tl.load(entry).to(tl.int64)
     count = tl.load(entry + 1)
-    start = tl.load(entry + 2)
-    first_step = tl.load(entry + 3)
-    slot = tl.load(row_slots + row, (start > 0) & (first_step == 0), other=0).to(tl.int64)
+    in_history = tl.load(entry + 2)
+    in_batch = tl.load(entry + 3)
+    slot = tl.load(row_slots + row, in_history > 0, other=0).to(tl.int64)
     history = conv_state + slot * ((TAPS - 1) * 3 * WIDTH)
-    inputs = qkv + (row - first_step) * QKV_STRIDE
+    inputs = qkv + row * QKV_STRIDE
 
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    token = tl.arange(0, CHUNK)
+    i = token[:, None]
     # Per-channel vectors stay 1-D: as [1, BLOCK], their layout would be imposed on whole tiles.
     channel = tl.arange(0, BLOCK)
     is_token, is_channel = i < count, channel < DIM
-    step, column = first_step + i, head * DIM + channel
+    column = head * DIM + channel
 
     g = log2_decay(
         tl.load(decay + (row + i) * DECAY_STRIDE + column, is_token & is_channel, other=0.0),
@@ -123,32 +144,34 @@ def kda_chunk_terms(
     whole = tl.exp2(tl.sum(g, axis=0))
     tl.store(chunk_decays + tl.program_id(0).to(tl.int64) * BLOCK + channel, whole)
     g = g.to(unit)
-    strength = tl.load(beta + (row + i) * BETA_STRIDE + head, is_token, other=0.0)
-    strength = sigmoid(strength.to(tl.float32))
+    strength = tl.load(beta + (row + token) * BETA_STRIDE + head, token < count, other=0.0)
+    strength = sigmoid(strength.to(tl.float32))[:, None]
     v = convolve(
-        inputs, history, start, conv_weight, step, is_token, 2 * WIDTH + column, is_channel,
-        QKV_STRIDE, WIDTH, TAPS,
+        inputs, in_batch, history, in_history, conv_weight, i, is_token,
+        2 * WIDTH + column, is_channel, QKV_STRIDE, WIDTH, TAPS,
     )  # fmt: skip
     v = (v * strength).to(dtype)
     q = convolve(
-        inputs, history, start, conv_weight, step, is_token, column, is_channel,
-        QKV_STRIDE, WIDTH, TAPS,
+        inputs, in_batch, history, in_history, conv_weight, i, is_token,
+        column, is_channel, QKV_STRIDE, WIDTH, TAPS,
     )  # fmt: skip
     q = unit_length(q).to(unit)
     k = convolve(
-        inputs, history, start, conv_weight, step, is_token, WIDTH + column, is_channel,
-        QKV_STRIDE, WIDTH, TAPS,
+        inputs, in_batch, history, in_history, conv_weight, i, is_token,
+        WIDTH + column, is_channel, QKV_STRIDE, WIDTH, TAPS,
     )  # fmt: skip
     k = unit_length(k).to(unit)
 
-    inverse, scores = _token_interactions(q, k, g, strength)
+    strength = strength.to(unit)
+    inverse, scores = _token_interactions(q, k, g, strength, masks)
 
     rows = terms + (row * HEADS + head) * TERMS + i * (HEADS * TERMS)
-    tl.store(rows + _M * BLOCK + j, scores.to(dtype), is_token)
-    tl.store(rows + _K * BLOCK + channel, (k * _decay_over(j > i, g)).to(dtype), is_token)
-    from_start = _decay_over(j <= i, g)
+    tl.store(rows + _M * BLOCK + token, scores.to(dtype), is_token)
+    to_end = _decay_over(masks, _TO_END, g)
+    tl.store(rows + _K * BLOCK + channel, (k * to_end).to(dtype), is_token)
+    from_start = _decay_over(masks, _FROM_START, g)
     tl.store(rows + _Q * BLOCK + channel, (q * from_start).to(dtype), is_token)
-    w = _dot(inverse, (k * from_start * -strength).to(unit))
+    w = _dot(inverse, k * from_start.to(unit) * -strength)
     tl.store(rows + _W * BLOCK + channel, w.to(dtype), is_token)
 
     rounded = inverse.to(dtype)

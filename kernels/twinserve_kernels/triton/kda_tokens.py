@@ -1,8 +1,8 @@
 """What KDA does to each token before and after the recurrence, in prefill and decode alike.
 
-A `step` counts a sequence's tokens from its first row in this batch, which is at position `start`.
-`inputs` points at that row of the raw q, k and v, and `history` at the sequence's conv state, which
-holds the negative steps. Results are fp32, with a head's channels on the last axis.
+`inputs` points at a row of the raw q, k and v, and a `step` counts tokens from that row. Of the
+tokens before it, either `in_batch` are in the rows above, or `in_history` went into the conv state
+at `history`; the other count is 0. Results are fp32, with a head's channels on the last axis.
 """
 
 import triton
@@ -41,32 +41,39 @@ def log2_decay(raw, rate, bias, LOWER_BOUND: tl.constexpr):
 
 @triton.jit
 def _load_inputs(
-    inputs, history, start, step, column, mask,
+    inputs, in_batch, history, in_history, step, column, mask,
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
-    in_batch = inputs + step.to(tl.int64) * STRIDE
-    rows = tl.where(step >= 0, in_batch, history + (step + TAPS - 1) * (3 * WIDTH))
-    return tl.load(rows + column, mask & (start + step >= 0), other=0.0)
+    # The compiler drops the first load wherever it can see that the step is not negative.
+    places = history + (step + TAPS - 1) * (3 * WIDTH) + column
+    saved = tl.load(places, mask & (step < 0) & (step >= -in_history), other=0.0)
+    return tl.load(inputs + step * STRIDE + column, mask & (step >= -in_batch), other=saved)
 
 
 @triton.jit
 def convolve(
-    inputs, history, start, weight, step, is_step, column, is_column,
+    inputs, in_batch, history, in_history, weight, step, is_step, column, is_column,
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
     """The SiLU of the causal convolution, and 0 outside the two masks."""
     mask = is_step & is_column
+    # Inputs first: spreading a weight over the threads takes a barrier, which no load crosses.
+    xs = ()
+    for tap in tl.static_range(TAPS):
+        x = _load_inputs(
+            inputs, in_batch, history, in_history, step + (tap + 1 - TAPS), column, mask,
+            STRIDE, WIDTH, TAPS,
+        )  # fmt: skip
+        xs += (x,)
     total = tl.zeros(mask.shape, tl.float32)
     for tap in tl.static_range(TAPS):
-        source = step + (tap + 1 - TAPS)
-        x = _load_inputs(inputs, history, start, source, column, mask, STRIDE, WIDTH, TAPS)
-        total += x.to(tl.float32) * tl.load(weight + tap * 3 * WIDTH + column, is_column, other=0.0)
+        total += xs[tap] * tl.load(weight + tap * 3 * WIDTH + column, is_column, other=0.0)
     return total * sigmoid(total)
 
 
 @triton.jit
 def save_history(
-    inputs, history, start, count, column, is_column,
+    inputs, history, in_history, count, column, is_column,
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
     """Advances the conv state by `count` tokens, in the given 1-D columns of each of q, k and v.
@@ -77,8 +84,8 @@ def save_history(
     age, part = line // 3, line % 3
     columns = part * WIDTH + column[None, :]
     mask = (age < TAPS - 1) & is_column[None, :]
-    step = count - (TAPS - 1) + age
-    latest = _load_inputs(inputs, history, start, step, columns, mask, STRIDE, WIDTH, TAPS)
+    step = (count - (TAPS - 1) + age).to(tl.int64)
+    latest = _load_inputs(inputs, 0, history, in_history, step, columns, mask, STRIDE, WIDTH, TAPS)
     # Old rows move up, so one thread overwrites what another reads.
     tl.debug_barrier()
     tl.store(history + age * (3 * WIDTH) + columns, latest, mask)
