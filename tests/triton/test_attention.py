@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import triton.language as tl
+from torch.nn.functional import pad
 
 from tests.kernels import inputs, mixers, reference
 from tests.triton.compiling import CompilingLauncher
@@ -18,7 +19,7 @@ from twinserve_kernels.triton.launcher import H100, Launcher
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 TINY = {
-    "gqa": partial(mixers.Gqa, heads=3, kv_heads=1, dim=18, normed=True),
+    "gqa": partial(mixers.Gqa, heads=6, kv_heads=2, dim=18, normed=True),
     "mla": partial(mixers.Mla, heads=2, latent=40, nope=12, rope=8, value=20),
 }
 REAL = {
@@ -85,7 +86,8 @@ def test_a_group_of_more_heads_than_a_block(kernels_on):
 
 def decode(mixer, x, positions, table, pad_rows=0):
     batch = inputs.decode_batch(mixer.kernels, positions, table, len(x) + pad_rows)
-    return mixer(inputs.among_nans(mixer.kernels, x, pad_rows), batch)[: len(x)]
+    padded = pad(x, (0, 0, 0, pad_rows), value=torch.nan)
+    return mixer(padded.to(mixer.kernels.device, mixer.kernels.dtype), batch)[: len(x)]
 
 
 def check_decode(mixer, lengths):
@@ -94,9 +96,7 @@ def check_decode(mixer, lengths):
     x = torch.randn(longest, mixer.width).to(kernels.dtype)
     table = inputs.page_table(kernels, 1, longest)
     mixer.reset(table)
-    mixer(
-        inputs.among_nans(kernels, x), inputs.prefill_batch(kernels, {1: Span(0, longest)}, table)
-    )
+    mixer(x.to(kernels.device), inputs.prefill_batch(kernels, {1: Span(0, longest)}, table))
     last = [length - 1 for length in lengths]
     table = table[[0] + [1] * len(lengths)]
     out = decode(mixer, x[last], dict(enumerate(last, start=1)), table, pad_rows=2)

@@ -14,6 +14,9 @@ from twinserve_kernels.triton.attention_softmax import load_vectors, padded, sto
 from twinserve_kernels.triton.kv_cache import PAGE, cache_line
 from twinserve_kernels.triton.launcher import Launcher
 
+_VECTORS = tl.constexpr(16)
+"""How many (row, head) vectors a program moves."""
+
 
 def append_gqa(
     launch: Launcher, qkv: Tensor, layer: GqaParameters, cache: Tensor, batch: Batch
@@ -22,7 +25,7 @@ def append_gqa(
     queries = qkv.new_empty((len(qkv), layer.heads, layer.head_dim))
     launch(
         _append_gqa_kernel,
-        (len(qkv), 3),
+        _grid(len(qkv), layer.heads, layer.kv_heads, layer.kv_heads),
         *(qkv, qkv.stride(0), queries, cache, layer.rotary),
         *(*_norm_arguments(layer.query_norm), *_norm_arguments(layer.key_norm)),
         *batch_arguments(batch),
@@ -45,7 +48,7 @@ def append_mla(
     rope = query.new_empty((len(query), layer.heads, layer.rope_dim)) if layer.rope_dim else None
     launch(
         _append_mla_kernel,
-        (len(query), 3 if layer.rope_dim else 1),
+        _grid(len(query), 1, 1, layer.heads),
         *(query, query.stride(0), latent, latent.stride(0), rope, cache, layer.rotary),
         *_norm_arguments(layer.latent_norm),
         *batch_arguments(batch),
@@ -53,7 +56,7 @@ def append_mla(
         LATENT_DIM=layer.latent_dim,
         NOPE_DIM=layer.nope_dim,
         ROPE_DIM=layer.rope_dim,
-        num_warps=2,
+        num_warps=8,
     )
     return rope
 
@@ -67,6 +70,10 @@ BATCH_PARAMETERS = ("positions", "row_slots", "live_rows", "page_table", "table_
 """The kernel parameters that take `batch_arguments`, on none of which a kernel may specialise."""
 
 
+def _grid(rows: int, *head_counts: int) -> tuple[int]:
+    return (sum(triton.cdiv(rows * heads, _VECTORS.value) for heads in head_counts),)
+
+
 def _norm_arguments(norm: Norm | None) -> tuple[Tensor | None, float]:
     return (None, 0.0) if norm is None else (norm.weight, norm.eps)
 
@@ -77,24 +84,23 @@ def _append_gqa_kernel(
     positions, row_slots, live_rows, page_table, table_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
-    """A row's three programs take its queries, keys and values."""
-    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    position, slot = tl.load(positions + row), tl.load(row_slots + row)
-    if row >= tl.load(live_rows):
-        return
-    source = qkv + row * qkv_stride
-    if part == 0:
-        target = queries + row * HEADS * DIM
-        _move(source, DIM, target, DIM, query_weight, query_eps, rotary, position, HEADS, DIM)
-    else:
-        target = cache + _line_of(page_table, table_stride, slot, position, KV_HEADS) * 2 * DIM
-        source += HEADS * DIM
-        STRIDE: tl.constexpr = PAGE * 2 * DIM
-        if part == 1:
-            _move(source, DIM, target, STRIDE, key_weight, key_eps, rotary, position, KV_HEADS, DIM)
+    """The first programs take the queries, the next the keys, and the rest the values."""
+    rows, block = tl.load(live_rows), tl.program_id(0)
+    query_blocks, key_blocks = tl.cdiv(rows * HEADS, _VECTORS), tl.cdiv(rows * KV_HEADS, _VECTORS)
+    if block < query_blocks:
+        row, head, position, live = _vectors(block, positions, rows, HEADS)
+        source, target = qkv + row * qkv_stride + head * DIM, queries + (row * HEADS + head) * DIM
+        _move(source, target, live, query_weight, query_eps, rotary, position, DIM)
+    elif block < query_blocks + 2 * key_blocks:
+        block -= query_blocks
+        row, head, position, live = _vectors(block % key_blocks, positions, rows, KV_HEADS)
+        line = _lines(row_slots, page_table, table_stride, row, position, live, KV_HEADS)
+        source = qkv + row * qkv_stride + (HEADS + head) * DIM
+        target = cache + (line + head * PAGE) * 2 * DIM
+        if block < key_blocks:
+            _move(source, target, live, key_weight, key_eps, rotary, position, DIM)
         else:
-            source += KV_HEADS * DIM
-            _move(source, DIM, target + DIM, STRIDE, None, 0.0, None, position, KV_HEADS, DIM)
+            _move(source + KV_HEADS * DIM, target + DIM, live, None, 0.0, None, position, DIM)
 
 
 @triton.jit(do_not_specialize=BATCH_PARAMETERS)
@@ -103,53 +109,54 @@ def _append_mla_kernel(
     positions, row_slots, live_rows, page_table, table_stride,
     HEADS: tl.constexpr, LATENT_DIM: tl.constexpr, NOPE_DIM: tl.constexpr, ROPE_DIM: tl.constexpr,
 ):  # fmt: skip
-    """A row's three programs take its latent, its rope key and its rope queries."""
-    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    position, slot = tl.load(positions + row), tl.load(row_slots + row)
-    if row >= tl.load(live_rows):
-        return
-    source = latent + row * latent_stride
-    target = cache + _line_of(page_table, table_stride, slot, position, 1) * (LATENT_DIM + ROPE_DIM)
-    if part == 0:
-        _move(source, 0, target, 0, weight, eps, None, position, 1, LATENT_DIM)
+    """The first programs take the latents, the next the rope keys, and the rest the queries."""
+    rows, block = tl.load(live_rows), tl.program_id(0)
+    key_blocks = tl.cdiv(rows, _VECTORS)
+    if block < 2 * key_blocks:
+        row, head, position, live = _vectors(block % key_blocks, positions, rows, 1)
+        line = _lines(row_slots, page_table, table_stride, row, position, live, 1)
+        source, target = latent + row * latent_stride, cache + line * (LATENT_DIM + ROPE_DIM)
+        if block < key_blocks:
+            _move(source, target, live, weight, eps, None, position, LATENT_DIM)
+        elif ROPE_DIM > 0:
+            source, target = source + LATENT_DIM, target + LATENT_DIM
+            _move(source, target, live, None, 0.0, rotary, position, ROPE_DIM)
     elif ROPE_DIM > 0:
-        if part == 1:
-            source += LATENT_DIM
-            _move(source, 0, target + LATENT_DIM, 0, None, 0.0, rotary, position, 1, ROPE_DIM)
-        else:
-            source = query + row * query_stride + NOPE_DIM
-            target = rope_queries + row * HEADS * ROPE_DIM
-            STRIDE: tl.constexpr = NOPE_DIM + ROPE_DIM
-            _move(source, STRIDE, target, ROPE_DIM, None, 0.0, rotary, position, HEADS, ROPE_DIM)
+        row, head, position, live = _vectors(block - 2 * key_blocks, positions, rows, HEADS)
+        source = query + row * query_stride + head * (NOPE_DIM + ROPE_DIM) + NOPE_DIM
+        target = rope_queries + (row * HEADS + head) * ROPE_DIM
+        _move(source, target, live, None, 0.0, rotary, position, ROPE_DIM)
 
 
 @triton.jit
-def _line_of(page_table, table_stride, slot, position, HEADS: tl.constexpr):
-    page = tl.load(page_table + slot.to(tl.int64) * table_stride + position // PAGE)
-    return cache_line(page, position, HEADS)
+def _vectors(block, positions, rows, HEADS: tl.constexpr):
+    """The row, head and position of each vector in a block, and whether its row is live."""
+    vector = block * _VECTORS + tl.arange(0, _VECTORS)
+    row = (vector // HEADS).to(tl.int64)
+    return row, vector % HEADS, tl.load(positions + row, row < rows, other=0), row < rows
 
 
 @triton.jit
-def _move(
-    source, SOURCE_STRIDE: tl.constexpr, target, TARGET_STRIDE: tl.constexpr,
-    weight, eps, rotary, position, HEADS: tl.constexpr, DIM: tl.constexpr,
-):  # fmt: skip
-    """Copies HEADS vectors, normalised if there is a `weight` and rotated if there is a table."""
-    head = tl.arange(0, triton.next_power_of_2(HEADS))
+def _lines(row_slots, page_table, table_stride, row, position, live, HEADS: tl.constexpr):
+    slot = tl.load(row_slots + row, live, other=0).to(tl.int64)
+    return cache_line(tl.load(page_table + slot * table_stride + position // PAGE), position, HEADS)
+
+
+@triton.jit
+def _move(source, target, live, weight, eps, rotary, position, DIM: tl.constexpr):
+    """Copies vectors, normalised if there is a `weight` and rotated if there is a table."""
     channel = tl.arange(0, padded(DIM))[None, :]
-    live, inside = head < HEADS, channel < DIM
-    starts = source + head * SOURCE_STRIDE
-    x = load_vectors(starts, live, DIM).to(tl.float32)
+    x = load_vectors(source, live, DIM).to(tl.float32)
     if weight is not None:
         inverse_rms = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
-        x *= inverse_rms * tl.load(weight + channel, inside, other=0.0)
+        x *= inverse_rms * tl.load(weight + channel, channel < DIM, other=0.0)
     if rotary is not None:
         HALF: tl.constexpr = DIM // 2
         opposite = (channel + HALF) % DIM
-        partner = tl.load(starts[:, None] + opposite, live[:, None], other=0.0).to(tl.float32)
+        partner = tl.load(source[:, None] + opposite, live[:, None], other=0.0).to(tl.float32)
         if weight is not None:
             partner *= inverse_rms * tl.load(weight + opposite)
-        cosines = rotary + position.to(tl.int64) * DIM + channel % HALF
+        cosines = rotary + position.to(tl.int64)[:, None] * DIM + channel % HALF
         sine = tl.load(cosines + HALF)
         x = x * tl.load(cosines) + partner * tl.where(channel < HALF, -sine, sine)
-    store_vectors(target + head * TARGET_STRIDE, x, live, DIM)
+    store_vectors(target, x, live, DIM)

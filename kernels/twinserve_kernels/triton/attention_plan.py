@@ -8,7 +8,7 @@ from torch import Tensor
 
 from twinserve_kernels.batch import PAGE_SIZE, Span
 
-TILE_TOKENS = 128
+_TILE_TOKENS = 128
 WINDOW_PAGES = 1024
 """How many pages of latents MLA expands at once, which bounds its scratch memory."""
 
@@ -32,9 +32,10 @@ class Window:
 
 @dataclass(frozen=True, slots=True)
 class TileTable:
-    # [tiles, 3] for up to TILE_TOKENS rows of one sequence: the first row, the number of rows,
+    # [tiles, 3] for up to _TILE_TOKENS rows of one sequence: the first row, the number of rows,
     # and where the sequence begins in `pages`.
     tiles: Tensor
+    longest_tile: int
     # [pages, 2] for every sequence's context in turn: a row of the sequence, and a column of the
     # page table.
     pages: Tensor
@@ -49,13 +50,13 @@ def plan_tiles(spans: Sequence[Span], upload: Callable[[np.ndarray], Tensor]) ->
     counts = np.array([span.count for span in spans])
     lengths = np.array([span.start for span in spans]) + counts
     first_rows = np.cumsum(counts) - counts
-    tile_owners, tile_numbers = _enumerate_runs(-(-counts // TILE_TOKENS))
+    tile_owners, tile_numbers = _enumerate_runs(-(-counts // _TILE_TOKENS))
     page_owners, page_numbers = _enumerate_runs(-(-lengths // PAGE_SIZE))
-    skipped = tile_numbers * TILE_TOKENS
+    skipped = tile_numbers * _TILE_TOKENS
     tiles = np.column_stack(
         [
             first_rows[tile_owners] + skipped,
-            np.minimum(counts[tile_owners] - skipped, TILE_TOKENS),
+            np.minimum(counts[tile_owners] - skipped, _TILE_TOKENS),
             np.searchsorted(page_owners, tile_owners),
         ]
     )
@@ -74,6 +75,7 @@ def plan_tiles(spans: Sequence[Span], upload: Callable[[np.ndarray], Tensor]) ->
     tiled = rows >= _FEWEST_TILED_ROWS
     return TileTable(
         tiles=table[: tiles.size].view(tiles.shape),
+        longest_tile=int(tiles[:, 1].max()),
         pages=table[tiles.size :].view(pages.shape),
         windows=tuple(windows),
         window_pages=WINDOW_PAGES,

@@ -44,7 +44,9 @@ class _Tuning(NamedTuple):
 
 def _tune(gpu: Gpu, group: int, token_bytes: int, itemsize: int) -> _Tuning:
     block_keys = next((n for n in (128, 64, 32) if n * token_bytes <= _BLOCK_BYTES), 16)
-    if gpu.is_amd or itemsize == 4:
+    if gpu.is_amd:  # Keys pass through registers, which must leave room for other programs.
+        return _Tuning(16, max(16, block_keys // 2), warps=4, stages=1, programs_per_processor=4)
+    if itemsize == 4:
         return _Tuning(16, block_keys, warps=4, stages=1, programs_per_processor=2)
     # Five stages keep two blocks of page numbers in flight, and two blocks of keys behind them.
     if group > 16 and gpu.shared_memory >= 6 * _BLOCK_BYTES:
@@ -59,7 +61,8 @@ def attend_rows(
     rows, heads, dim = queries.main.shape
     _, kv_heads, _, width = cache.shape
     group = heads // kv_heads
-    tuning = _tune(launch.gpu, group, width * cache.itemsize, cache.itemsize)
+    channels = padded(dim) + (queries.rope_dim if keys_are_values else padded(dim))
+    tuning = _tune(launch.gpu, group, channels * cache.itemsize, cache.itemsize)
     head_blocks = kv_heads * triton.cdiv(group, tuning.block_heads)
     most_blocks = rows * triton.cdiv(batch.page_table.shape[1] * PAGE_SIZE, tuning.block_keys)
     resident = launch.gpu.processors * tuning.programs_per_processor

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from twinserve_kernels.batch import PAGE_SIZE, Batch
 from twinserve_kernels.triton.attention_append import BATCH_PARAMETERS, batch_arguments
-from twinserve_kernels.triton.attention_plan import TILE_TOKENS, TileTable
+from twinserve_kernels.triton.attention_plan import TileTable
 from twinserve_kernels.triton.attention_softmax import (
     Queries,
     attend,
@@ -34,7 +34,7 @@ def attend_cached(
     constants = _constants(launch.gpu, queries, output, kv_heads, paged=True)
     launch(
         _attend_tiles_kernel,
-        (_programs_per_tile(constants), len(table.tiles)),
+        (_programs_per_tile(constants, table), len(table.tiles)),
         *(*queries.arguments(), queries.gate, queries.gate_stride, cache, None, output, None, None),
         *(table.tiles, len(table.tiles), 0, 0, *batch_arguments(batch)),
         **constants,
@@ -72,7 +72,7 @@ def attend_expanded(
         torch.mm(latents[:tokens, :latent_dim], up.flatten(0, 1).T, out=expanded[:tokens])
         launch(
             _attend_tiles_kernel,
-            (_programs_per_tile(constants), len(window.tiles)),
+            (_programs_per_tile(constants, table), len(window.tiles)),
             *(*queries.arguments(), queries.gate, queries.gate_stride, expanded, rope_keys),
             *(output, carried, log_sums, table.tiles, window.tiles.stop, window.pages.start),
             *(tokens, *batch_arguments(batch)),
@@ -90,12 +90,15 @@ def _constants(
     value_dim = output.shape[2]
     query_bytes = (padded(queries.main.shape[2]) + queries.rope_dim) * output.itemsize
     token_bytes = query_bytes + padded(value_dim) * output.itemsize
-    if output.itemsize == 4:
-        block_queries, block_keys, warps, buffers = 32, 32, 4, 1
+    if output.itemsize == 4:  # True fp32 products hold their operands in registers.
+        block_queries, block_keys, buffers = (64, 64, 1) if token_bytes < 512 else (16, 16, 1)
     elif gpu.is_amd:
-        block_queries, block_keys, warps, buffers = 128, 64, 8, 2
+        block_queries, block_keys, buffers = 128, 32, 2
     else:
-        block_queries, block_keys, warps, buffers = 128, 64, 8, 3
+        block_queries, block_keys, buffers = 128, 64, 3
+    # A carried result passes through shared memory whole.
+    while block_queries * padded(value_dim) * 4 > gpu.shared_memory:
+        block_queries //= 2
     # NVIDIA's products read the queries from shared memory, and AMD's from registers.
     room = gpu.shared_memory - (0 if gpu.is_amd else block_queries * query_bytes)
     while block_keys > 16 and buffers * block_keys * token_bytes >= room:
@@ -108,14 +111,14 @@ def _constants(
         "BLOCK_KEYS": block_keys,
         # Triton divides the stages of prefetch between page numbers and the keys behind them.
         "STAGES": 2 * buffers - 1 if paged else buffers,
-        "num_warps": warps,
+        "num_warps": 8,
     }
 
 
-def _programs_per_tile(constants: dict[str, Any]) -> int:
+def _programs_per_tile(constants: dict[str, Any], table: TileTable) -> int:
     kv_heads = constants["KV_HEADS"]
     group = constants["HEADS"] // kv_heads
-    return kv_heads * triton.cdiv(TILE_TOKENS * group, constants["BLOCK_QUERIES"])
+    return kv_heads * triton.cdiv(table.longest_tile * group, constants["BLOCK_QUERIES"])
 
 
 @triton.jit(do_not_specialize=["context_pages", "first_page", *BATCH_PARAMETERS])
@@ -176,13 +179,11 @@ def _attend_tiles_kernel(
         rope_query = load_vectors(rope_queries + row_head * ROPE_DIM, live, ROPE_DIM)
     output = tl.zeros([BLOCK_QUERIES, padded(VALUE_DIM)], tl.float32)
     log_sum = tl.full([BLOCK_QUERIES], -float("inf"), tl.float32)
-    if PAGED:
-        pages = page_table + tl.load(row_slots + first_row).to(tl.int64) * table_stride
-    else:
-        pages: tl.constexpr = None
-        if origin < 0:  # An earlier window held the first keys.
-            output = load_vectors(carried + row_head * VALUE_DIM, live, VALUE_DIM)
-            log_sum = tl.load(log_sums + row_head, live, other=0.0)
+    if not PAGED and origin < 0:  # An earlier window held the first keys.
+        output = load_vectors(carried + row_head * VALUE_DIM, live, VALUE_DIM)
+        log_sum = tl.load(log_sums + row_head, live, other=0.0)
+    slot = tl.load(row_slots + first_row).to(tl.int64)
+    pages = page_table + slot * table_stride if PAGED else None
 
     output, log_sum = attend(
         query, rope_query, tile_position + token, scale, output, log_sum,
