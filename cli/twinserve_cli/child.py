@@ -1,4 +1,4 @@
-"""The program that the launcher starts for each worker.
+"""The program that the launcher starts for each rank of each worker.
 
 It reads one JSON line of orders from standard input, and reports in JSON lines on standard output.
 The end of standard input means that the launcher is gone, however it died.
@@ -8,9 +8,10 @@ import json
 import os
 import sys
 import threading
+import traceback
 
 from twinserve_common.errors import StartupError
-from twinserve_common.settings import WorkerSettings
+from twinserve_common.settings import Parallelism, WorkerSettings
 
 
 def main() -> None:
@@ -27,17 +28,23 @@ def main() -> None:
 
     from twinserve_cli.worker import run_worker
 
+    values = orders["settings"]
+    settings = WorkerSettings(**values | {"parallelism": Parallelism(**values["parallelism"])})
     try:
         uvloop.run(
             run_worker(
                 orders["role"],
-                WorkerSettings(**orders["settings"]),
+                settings,
                 on_progress=lambda text: report(progress=text),
                 on_ready=lambda port: report(port=port),
             )
         )
     except StartupError as error:
         report(error=str(error))
+    except Exception:
+        traceback.print_exc()
+    # An orderly exit could wait for ever on a device, or on ranks that are gone.
+    os._exit(1)
 
 
 def _exit_with_launcher() -> None:

@@ -4,23 +4,22 @@ import asyncio
 import signal
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from twinserve_cli.console import StartupDisplay
-from twinserve_cli.processes import WorkerProcess
+from twinserve_cli.processes import WorkerProcesses, WorkerSpec
 from twinserve_common.rpc import join_address
-from twinserve_common.settings import GatewaySettings, WorkerSettings
+from twinserve_common.settings import GatewaySettings
 
 if TYPE_CHECKING:
     from twinserve_gateway.server import Gateway
 
 
-async def serve(
-    gateway_settings: GatewaySettings, worker_settings: WorkerSettings, roles: dict[str, str]
-) -> str | None:
-    """Runs one worker for each name in `roles`. Returns why it stopped, or None for a signal."""
+async def run_locally(gateway_settings: GatewaySettings, specs: list[WorkerSpec]) -> str | None:
+    """Returns why it stopped, or None for a signal."""
     async with AsyncExitStack() as cleanup:
-        serving = asyncio.create_task(_serve(gateway_settings, worker_settings, roles, cleanup))
+        serving = asyncio.create_task(_serve(gateway_settings, specs, cleanup))
         for signal_number in signal.SIGINT, signal.SIGTERM:
             asyncio.get_running_loop().add_signal_handler(signal_number, serving.cancel)
         with suppress(asyncio.CancelledError):
@@ -29,18 +28,17 @@ async def serve(
 
 
 async def _serve(
-    gateway_settings: GatewaySettings,
-    worker_settings: WorkerSettings,
-    roles: dict[str, str],
-    cleanup: AsyncExitStack,
+    gateway_settings: GatewaySettings, specs: list[WorkerSpec], cleanup: AsyncExitStack
 ) -> str:
-    display = StartupDisplay(worker_settings.model)
+    display = StartupDisplay(gateway_settings.model)
     cleanup.callback(display.close)
+    *first_indexes, count = accumulate((spec.ranks for spec in specs), initial=0)
     workers = []
-    for index, (name, role) in enumerate(roles.items()):
-        settings = replace(worker_settings, local_index=index, local_count=len(roles))
-        workers.append(await WorkerProcess.spawn(name, role, settings))
-        cleanup.push_async_callback(workers[-1].stop)
+    for spec, index in zip(specs, first_indexes, strict=True):
+        settings = replace(spec.settings, local_index=index, local_count=count)
+        workers.append(worker := WorkerProcesses(replace(spec, settings=settings)))
+        cleanup.push_async_callback(worker.stop)
+        await worker.spawn()
 
     # Imported only now, so that it loads while the workers do.
     from twinserve_gateway.server import Gateway

@@ -1,93 +1,161 @@
-"""The command line's flags. Each can also be set as a TWINSERVE_* environment variable."""
+"""The command line's flags, in groups that commands share.
 
-from enum import StrEnum, auto
-from typing import Annotated, Any
+Each flag sets the field of its name in a settings class, which holds its default, and can also be
+given as a TWINSERVE_* environment variable.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
+from twinserve_common.settings import GatewaySettings, Parallelism, WorkerSettings
 
-class LoadFormat(StrEnum):
-    AUTO = auto()
-    DUMMY = auto()
-
-
-class Dtype(StrEnum):
-    AUTO = auto()
-    BFLOAT16 = auto()
-    FLOAT16 = auto()
-    FLOAT32 = auto()
+_Settings = TypeVar("_Settings", GatewaySettings, WorkerSettings, Parallelism)
+Flags = Mapping[str, Any]
+ROLES = "prefill", "decode"
 
 
-class DeviceKind(StrEnum):
-    AUTO = auto()
-    CPU = auto()
-    CUDA = auto()
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    kind: Any
+    help: str
+    minimum: float | None = None
+    maximum: float | None = None
+
+    def parameter(self, panel: str) -> inspect.Parameter:
+        owners = GatewaySettings, WorkerSettings, Parallelism
+        default = next((getattr(o, self.name) for o in owners if hasattr(o, self.name)), None)
+        option = typer.Option(
+            "--" + self.name.replace("_", "-"),
+            envvar=f"TWINSERVE_{self.name.upper()}",
+            help=self.help,
+            min=self.minimum,
+            max=self.maximum,
+            rich_help_panel=panel,
+            show_envvar=False,
+        )
+        kind = self.kind if default is not None else self.kind | None
+        return inspect.Parameter(
+            self.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=default,
+            annotation=Annotated[kind, option],
+        )
 
 
-def _option(panel: str, name: str, description: str, **limits: Any) -> Any:
-    variable = "TWINSERVE_" + name.replace("-", "_").upper()
-    return typer.Option(
-        f"--{name}", envvar=variable, help=description, rich_help_panel=panel, **limits
-    )
+@dataclass(frozen=True)
+class Group:
+    panel: str
+    flags: tuple[Flag, ...]
 
 
-def _count(panel: str, name: str, description: str) -> Any:
-    return _option(panel, name, description, min=1, show_default=False)
+def _group(panel: str, *flags: Flag) -> Group:
+    return Group(panel, flags)
 
 
-def _port(name: str, description: str) -> Any:
-    return _option("Network", name, f"{description}; 0 picks a free one.", min=0, max=65535)
+def _count(name: str, description: str) -> Flag:
+    return Flag(name, int, description, minimum=1)
 
 
-Model = Annotated[
-    str, typer.Argument(envvar="TWINSERVE_MODEL", help="A Hugging Face hub name, or a folder.")
-]
+def _port(name: str, description: str) -> Flag:
+    return Flag(name, int, f"{description}; 0 picks a free one.", minimum=0, maximum=65535)
 
-PrefillWorkers = Annotated[
-    int | None, _count("Workers", "prefill", "Run this many prefill workers, each a process.")
-]
-DecodeWorkers = Annotated[
-    int | None, _count("Workers", "decode", "Run this many decode workers, each a process.")
-]
 
-Host = Annotated[str, _option("Network", "host", "The address that the gateway listens on.")]
-Port = Annotated[int, _port("port", "The REST port")]
-GrpcPort = Annotated[int, _port("grpc-port", "The public gRPC port")]
-
-ServedModelName = Annotated[
-    str | None, _option("Model", "served-model-name", "The name that clients use, if not MODEL.")
-]
-Revision = Annotated[str | None, _option("Model", "revision", "A branch or commit on the hub.")]
-LoadFormatFlag = Annotated[
-    LoadFormat, _option("Model", "load-format", "dummy serves a config with random weights.")
-]
-DtypeFlag = Annotated[Dtype, _option("Model", "dtype", "Of the weights; auto keeps their own.")]
-DeviceFlag = Annotated[
-    DeviceKind, _option("Model", "device", "auto takes a GPU, NVIDIA or AMD, if any.")
-]
-ContextLength = Annotated[
-    int | None, _count("Model", "context-length", "The most tokens in one request.")
-]
-
-ChunkedPrefillSize = Annotated[
-    int | None, _count("Capacity", "chunked-prefill-size", "The most tokens in one prefill step.")
-]
-MaxRunningRequests = Annotated[
-    int | None, _count("Capacity", "max-running-requests", "State slots in each worker.")
-]
-MaxTotalTokens = Annotated[
-    int | None, _count("Capacity", "max-total-tokens", "Tokens in each worker's KV cache.")
-]
-MemFractionStatic = Annotated[
-    float | None,
-    _option(
-        "Capacity",
-        "mem-fraction-static",
-        "The share of free memory for weights and caches.",
-        min=0.01,
-        max=1,
+LOCAL_WORKERS = _group(
+    "Workers",
+    *(_count(role, f"Run this many {role} workers, each with its own weights.") for role in ROLES),
+)
+GATEWAY = _group(
+    "Network",
+    Flag("host", str, "The address to listen on."),
+    _port("port", "The REST port"),
+    _port("grpc_port", "The public gRPC port"),
+    Flag("served_model_name", str, "The name that clients use, if not MODEL."),
+)
+SOURCE = _group("Model", Flag("revision", str, "A branch or commit on the hub."))
+MODEL = _group(
+    "Model",
+    Flag("load_format", Literal["auto", "dummy"], "dummy serves a config with random weights."),
+    Flag(
+        "dtype", Literal["auto", "bfloat16", "float16", "float32"], "auto keeps the weights' own."
     ),
-]
-CudaGraphMaxBs = Annotated[
-    int | None, _count("Capacity", "cuda-graph-max-bs", "The largest decode batch to capture.")
-]
+    Flag("device", Literal["auto", "cpu", "cuda"], "auto takes a GPU, NVIDIA or AMD, if any."),
+    _count("context_length", "The most tokens in one request."),
+)
+CAPACITY = _group(
+    "Capacity",
+    _count("chunked_prefill_size", "The most tokens in one prefill step."),
+    _count("max_running_requests", "State slots in each worker."),
+    _count("max_total_tokens", "Tokens in each worker's KV cache."),
+    Flag("mem_fraction_static", float, "The share of free memory to use.", 0.01, 1),
+    _count("cuda_graph_max_bs", "The largest decode batch to capture."),
+)
+PARALLELISM = _group(
+    "Parallelism",
+    _count("tp_size", "Ranks in a worker."),
+    _count("dp_size", "Attention replicas among the ranks."),
+    _count("ep_size", "Groups of ranks that the routed experts are divided between."),
+    _count("moe_dense_tp_size", "Ranks that a dense MLP is divided between."),
+    Flag("moe_a2a_backend", Literal["none", "torch", "mori"], "How tokens reach their experts."),
+    Flag(
+        "boundary_reduction",
+        Literal["auto", "ar", "rs", "rsv", "rs+rsv"],
+        "How a sum over all replicas returns to each one's rows.",
+    ),
+)
+TIER_PARALLELISM = _group(
+    "Parallelism of one tier",
+    *(
+        replace(flag, name=f"{role}_{flag.name}", help=f"For {role} workers alone.")
+        for role in ROLES
+        for flag in PARALLELISM.flags
+    ),
+)
+RANKS = _group(
+    "Parallelism",
+    Flag("rank_timeout", float, "Seconds without progress before a worker's ranks exit.", 2),
+)
+
+_MODEL_ARGUMENT = inspect.Parameter(
+    "model",
+    inspect.Parameter.POSITIONAL_OR_KEYWORD,
+    annotation=Annotated[
+        str, typer.Argument(envvar="TWINSERVE_MODEL", help="A Hugging Face hub name, or a folder.")
+    ],
+)
+
+
+def takes(*groups: Group) -> Callable[[Callable[[Flags], None]], Callable[..., None]]:
+    """Gives a command the MODEL argument and the groups' flags, as one mapping."""
+
+    def decorate(command: Callable[[Flags], None]) -> Callable[..., None]:
+        @functools.wraps(command, assigned=("__name__", "__doc__"))
+        def run(**flags: Any) -> None:
+            command(flags)
+
+        parameters = [flag.parameter(group.panel) for group in groups for flag in group.flags]
+        run.__signature__ = inspect.Signature([_MODEL_ARGUMENT, *parameters])  # type: ignore[attr-defined]
+        run.__annotations__ = {p.name: p.annotation for p in (_MODEL_ARGUMENT, *parameters)}
+        return run
+
+    return decorate
+
+
+def settings_from(kind: type[_Settings], flags: Flags) -> _Settings:
+    return kind(**{field.name: flags[field.name] for field in fields(kind) if field.name in flags})
+
+
+def worker_settings(flags: Flags, role: str) -> WorkerSettings:
+    """A flag with the role as its prefix wins over the plain one."""
+    for_role = {
+        name.removeprefix(f"{role}_"): value
+        for name, value in flags.items()
+        if name.startswith(f"{role}_") and value is not None
+    }
+    parallelism = settings_from(Parallelism, {**flags, **for_role})
+    return replace(settings_from(WorkerSettings, flags), parallelism=parallelism)

@@ -14,6 +14,7 @@ from twinserve_decode.servicer import DecodeServicer
 from twinserve_decode.tier import DecodeTier
 from twinserve_engine.loading import LoadedModel, load_model
 from twinserve_engine.loop import EngineLoop, Tier
+from twinserve_engine.ranks.world import HEARTBEAT_SECONDS, World
 from twinserve_engine.servicer import WorkerServicer
 from twinserve_engine.transport.grpc_fetcher import GrpcTransport
 from twinserve_prefill.servicer import PrefillServicer
@@ -26,10 +27,20 @@ async def run_worker(
     on_progress: Callable[[str], None],
     on_ready: Callable[[int], None],
 ) -> None:
-    """Serves on a free loopback port, which `on_ready` gets, until the engine fails."""
+    """Serves on a free loopback port, which `on_ready` gets, until the engine fails.
+
+    Ranks other than the first have no port: they do as it orders.
+    """
     loaded = load_model(settings, on_progress, partial(_rehearse, role, settings))
     engine = EngineLoop()
     tiers = _build_tiers(role, loaded, settings, engine)
+    # A full collection would otherwise walk all of torch's objects in the middle of a stream.
+    gc.freeze()
+    loaded.world.start_watchdog(settings.rank_timeout)
+    if settings.rank:
+        on_ready(0)
+        return loaded.world.follow()
+    loaded.world.lead()
     server, port = new_server("127.0.0.1", 0)
     worker_pb2_grpc.add_WorkerServicer_to_server(WorkerServicer(loaded, tiers), server)
     services = ["twinserve.v1.Worker"]
@@ -44,21 +55,27 @@ async def run_worker(
             services.append("twinserve.v1.Decode")
     await add_health_and_reflection(server, services)
     await server.start()
-    # A full collection would otherwise walk all of torch's objects in the middle of a stream.
-    gc.freeze()
     on_ready(port)
+    heartbeat = asyncio.create_task(_beat(engine, loaded.world))
     try:
         await asyncio.to_thread(_run_engine, loaded, engine, tiers)
     finally:
+        heartbeat.cancel()
         engine.stop()
         await server.stop(grace=None)
+
+
+async def _beat(engine: EngineLoop, world: World) -> None:
+    while True:
+        engine.post(world.heartbeat)
+        await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
 def _rehearse(role: str, settings: WorkerSettings, loaded: LoadedModel) -> None:
     if role != "decode":
         PrefillTier(loaded, settings)
     if role != "prefill":
-        DecodeRunner(loaded, largest_bucket=0)
+        DecodeRunner(loaded, largest_graph=0)
 
 
 def _run_engine(loaded: LoadedModel, engine: EngineLoop, tiers: Sequence[Tier]) -> None:

@@ -14,6 +14,18 @@ class GatewaySettings:
 
 
 @dataclass(frozen=True)
+class Parallelism:
+    """How one worker's ranks divide the model."""
+
+    tp_size: int = 1
+    dp_size: int = 1
+    ep_size: int | None = None
+    moe_dense_tp_size: int | None = None
+    moe_a2a_backend: str = "none"
+    boundary_reduction: str = "auto"
+
+
+@dataclass(frozen=True)
 class WorkerSettings:
     model: str
     revision: str | None = None
@@ -26,6 +38,11 @@ class WorkerSettings:
     max_total_tokens: int | None = None
     mem_fraction_static: float | None = None
     cuda_graph_max_bs: int | None = None
+    parallelism: Parallelism = Parallelism()
+    rank_timeout: float = 60.0
+    # This process's place in its worker, and torch.distributed's URL for finding the others.
+    rank: int = 0
+    rendezvous: str = "env://"
     # Which of this machine's worker processes this is. They take its GPUs in turn.
     local_index: int = 0
     local_count: int = 1

@@ -4,12 +4,19 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from torch import Tensor
+
 from twinserve_decode.buffers import StepBuffers
-from twinserve_decode.scheduler import Row
-from twinserve_engine.boundaries.forward import forward
-from twinserve_engine.boundaries.plan import build_plan, declare_stages
-from twinserve_engine.devices.interface import Download
+from twinserve_decode.request import SampledToken
+from twinserve_decode.scheduler import ROLE, Row
+from twinserve_decode.staging import Input, StagedStep
+from twinserve_engine.boundaries.forward import Forward
+from twinserve_engine.boundaries.plan import Policy, Stack, choose_reduction, declare_stack
+from twinserve_engine.devices.interface import Marker
 from twinserve_engine.loading import LoadedModel
+from twinserve_engine.models.config import ModelConfig
+from twinserve_engine.ranks.topology import Scope, Topology
 
 
 class _Step(NamedTuple):
@@ -19,6 +26,12 @@ class _Step(NamedTuple):
     def run(self) -> None:
         self.forward()
         self.sample()
+
+
+def declare_boundaries(config: ModelConfig, topology: Topology) -> tuple[Stack, Policy]:
+    """Replicas have few rows, padded to one count, so the plan spares calls rather than bytes."""
+    policy = Policy(choose_reduction(config, topology, ragged=False), gathers_partial_sums=True)
+    return declare_stack(config, topology, feeds_head=True), policy
 
 
 def bucket_sizes(largest: int) -> list[int]:
@@ -31,34 +44,62 @@ def bucket_sizes(largest: int) -> list[int]:
 
 
 class DecodeRunner:
-    def __init__(self, loaded: LoadedModel, largest_bucket: int) -> None:
-        """Buckets past `largest_bucket` are launched kernel by kernel instead of captured."""
+    def __init__(self, loaded: LoadedModel, largest_graph: int) -> None:
+        """Buckets past `largest_graph` are launched kernel by kernel instead of captured."""
         self._loaded = loaded
-        self._plan = build_plan(declare_stages(loaded.model.config), feeds_head=True)
-        self._buffers = StepBuffers(loaded)
-        slots = loaded.capacity.slots
-        self._sizes = sorted({*bucket_sizes(slots), min(largest_bucket, slots)} - {0})
-        self._graphs: dict[int, _Step] = {}
+        self._topology = topology = loaded.world.topology
+        self._communicator = loaded.world.communicator(ROLE)
+        self._forward = Forward(
+            *declare_boundaries(loaded.model.config, topology),
+            loaded.model,
+            loaded.pool.shard.layer_caches,
+            self._communicator,
+        )
+        slots, defaults = loaded.capacity.slots, loaded.device.defaults
+        # Where a replica's ranks each own a slice of its rows, the slices must be equal.
+        is_sliced = topology.replicas > 1 or min(topology.dense.size, topology.moe.size) == 1
+        unit = topology.replica_size if is_sliced else 1
+        sizes = {*bucket_sizes(slots), min(largest_graph, slots)} - {0}
+        sizes = {-(-size // unit) * unit for size in sizes}
+        self._sizes = sorted(sizes)
+        self._buffers = StepBuffers(loaded, max(sizes))
+        if topology.size > 1 and not defaults.captures_collectives:
+            largest_graph = 0
+        self._steps: dict[int, _Step] = {}
         # Largest first, so that the smaller ones fit in the memory that it leaves.
         for size in reversed(self._sizes):
-            if size <= largest_bucket:
-                self._graphs[size] = _Step(*map(loaded.model.kernels.capture, self._step(size)))
-            elif loaded.device.defaults.warms_up:
-                self._step(size).run()
+            step = self._step(size)
+            if size - unit < largest_graph:
+                step = _Step(*map(loaded.model.kernels.capture, step))
+            elif defaults.warms_up:
+                step.run()
+            self._steps[size] = step
+        self._run_everywhere = loaded.world.share(ROLE, self._run)
 
-    def launch(self, rows: Sequence[Row]) -> Download:
-        """Queues one step. `buffers.read_tokens` reads the result."""
+    def launch(self, rows: Sequence[Row]) -> tuple[Marker, Callable[[], list[SampledToken]]]:
+        """Queues one step. The function reads its tokens, once the marker is reached."""
         self._loaded.pool.map_pages(row.lease for row in rows)
-        self._buffers.fill(rows)
-        size = self._sizes[bisect_left(self._sizes, len(rows))]
-        (self._graphs.get(size) or self._step(size)).run()
-        return self._buffers.collect(rows)
+        staged = StagedStep(rows, self._topology.replicas, self._bucket_for)
+        download = self._loaded.device.download(self._run_everywhere(staged.inputs))
+        return download.marker, lambda: staged.read_tokens(download.array)
+
+    def _bucket_for(self, rows: int) -> int:
+        return self._sizes[bisect_left(self._sizes, rows)]
+
+    def _run(self, inputs: np.ndarray) -> Tensor:
+        _, replicas, size = inputs.shape
+        self._buffers.fill(inputs)
+        self._steps[size].run()
+        results = self._buffers.collect(size, top_count=int(inputs[Input.TOP_COUNT].max()))
+        if replicas == 1:
+            return results
+        by_rank = self._communicator.all_gather(results[None], Scope.WORLD)
+        return by_rank[:: self._topology.replica_size].flatten(0, 1).contiguous()
 
     def _step(self, size: int) -> _Step:
-        model, caches = self._loaded.model, self._loaded.pool.layer_caches
-        batch = model.kernels.prepare(self._buffers.batch(size))
+        forward, rows = self._forward, self._buffers.step_rows(size)
         logits, sampling_rows = self._buffers.logits[:size], self._buffers.sampling_rows(size)
         return _Step(
-            lambda: model.logits(forward(self._plan, model, caches, batch), batch, logits),
-            lambda: model.kernels.sample(logits, sampling_rows, batch),
+            lambda: forward.logits(forward(rows), rows.batch, logits),
+            lambda: self._loaded.model.kernels.sample(logits, sampling_rows, rows.batch),
         )

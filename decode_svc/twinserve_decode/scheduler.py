@@ -100,8 +100,7 @@ class DecodeScheduler:
         while self._waiting:
             request = next(iter(self._waiting.values()))
             known = len(request.token_ids)
-            # A page for each active request to grow into, lest the newcomer be preempted at once.
-            lease = self._allocator.lease(ROLE, known, spare_pages=len(self._active))
+            lease = self._allocator.lease(ROLE, known, leave_room_to_grow=True)
             if lease is None:
                 return
             del self._waiting[request.request_id]
@@ -121,9 +120,10 @@ class DecodeScheduler:
             self._end(active, Ending.FAILED, error)
 
     def _make_room(self, active: _Active) -> bool:
-        """The oldest request is never the victim: alone, any request fits the pool."""
+        """A replica's oldest request is never the victim: alone, any request fits."""
+        replica = active.lease.replica
         while not self._allocator.grow(active.lease, active.position + 1):
-            newest = next(reversed(self._active.values()))
+            newest = next(a for a in reversed(self._active.values()) if a.lease.replica == replica)
             self.preemptions += 1
             self._end(newest, Ending.PREEMPTED)
             if newest is active:

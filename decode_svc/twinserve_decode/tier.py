@@ -1,30 +1,27 @@
 """The decode tier as the engine loop sees it."""
 
 from twinserve_common.settings import WorkerSettings
-from twinserve_decode.buffers import read_tokens
 from twinserve_decode.runner import DecodeRunner
 from twinserve_decode.scheduler import ROLE, DecodeScheduler
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import LaunchedStep, TierLoad
 from twinserve_engine.transport.interface import Transport
 
-_DEFAULT_LARGEST_BUCKET = 256
+_DEFAULT_LARGEST_GRAPH = 256
 
 
 class DecodeTier:
     def __init__(self, loaded: LoadedModel, settings: WorkerSettings, transport: Transport) -> None:
         self._allocator = loaded.pool.allocator
-        self._runner = DecodeRunner(loaded, settings.cuda_graph_max_bs or _DEFAULT_LARGEST_BUCKET)
+        self._runner = DecodeRunner(loaded, settings.cuda_graph_max_bs or _DEFAULT_LARGEST_GRAPH)
         self.scheduler = DecodeScheduler(self._allocator, transport)
 
     def launch(self) -> LaunchedStep | None:
         rows = self.scheduler.next_rows()
         if not rows:
             return None
-        result = self._runner.launch(rows)
-        return LaunchedStep(
-            result.marker, lambda: self.scheduler.complete(rows, read_tokens(rows, result.array))
-        )
+        marker, read_tokens = self._runner.launch(rows)
+        return LaunchedStep(marker, lambda: self.scheduler.complete(rows, read_tokens()))
 
     def load(self) -> TierLoad:
         return TierLoad(

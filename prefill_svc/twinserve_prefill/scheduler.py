@@ -1,6 +1,7 @@
 """Decides which tokens of which prompts each prefill step computes."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -102,11 +103,18 @@ class PrefillScheduler:
             prompt.on_end(reason)
 
     def next_chunks(self, work_limit: float = math.inf) -> list[Chunk]:
-        """At most `chunk_tokens` tokens and about `work_limit` work. Follow with `hand_over`."""
+        """For each replica, at most `chunk_tokens` tokens and about `work_limit` work.
+
+        Follow with `hand_over`.
+        """
         self._admit()
-        ready = [job for job in self._running.values() if job.receiver.has_room()]
-        if not ready:
-            return []
+        ready = defaultdict(list)
+        for job in self._running.values():
+            if job.receiver.has_room():
+                ready[job.lease.replica].append(job)
+        return [chunk for jobs in ready.values() for chunk in self._share_step(jobs, work_limit)]
+
+    def _share_step(self, ready: list[_Job], work_limit: float) -> list[Chunk]:
         counts = dict.fromkeys(ready, 0)
         tokens_left, work_left = self._chunk_tokens, work_limit
 

@@ -1,6 +1,7 @@
 """The prefill tier as the engine loop sees it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 
 from twinserve_common.settings import WorkerSettings
@@ -40,8 +41,11 @@ class PrefillTier:
         self._runner.run(chunks)
         ended = self._device.mark()
         self.scheduler.hand_over(chunks)
-        work = sum(self._work_model.work(chunk.start, len(chunk.token_ids)) for chunk in chunks)
-        return LaunchedStep(ended, lambda: self._pacer.record(work, ended.seconds_since(started)))
+        work: dict[int, float] = defaultdict(float)
+        for chunk in chunks:
+            work[chunk.lease.replica] += self._work_model.work(chunk.start, len(chunk.token_ids))
+        most = max(work.values())
+        return LaunchedStep(ended, lambda: self._pacer.record(most, ended.seconds_since(started)))
 
     def load(self) -> TierLoad:
         return TierLoad(

@@ -8,6 +8,7 @@ from twinserve_decode.request import DecodeRequest, TokenChoice
 from twinserve_decode.runner import DecodeRunner
 from twinserve_decode.scheduler import Row
 from twinserve_engine.devices.cpu import CpuDevice
+from twinserve_engine.devices.interface import Download
 from twinserve_engine.layers.kda import Kda
 from twinserve_engine.loading import load_model
 from twinserve_kernels.cpu.backend import CpuKernels
@@ -24,6 +25,7 @@ class MetaDevice(CpuDevice):
     def download(self, tensor):
         """The one way off the device, which does not wait."""
         assert tensor.is_meta
+        return Download(None, self.mark())
 
 
 def prefill_step(loaded):
@@ -35,7 +37,7 @@ def decode_step(loaded):
     choice = TokenChoice(temperature=0.7, top_p=0.9, top_logprobs=3)
     request = DecodeRequest(1, [5] * 10, 10, 10, frozenset(), choice, "", print)
     rows = [Row(request, loaded.pool.allocator.lease("test", 20), 9 + n) for n in range(3)]
-    DecodeRunner(loaded, largest_bucket=2).launch(rows)
+    DecodeRunner(loaded, largest_graph=2).launch(rows)
 
 
 def load_on_meta(folder):
@@ -55,9 +57,9 @@ def test_a_step_runs_on_meta_tensors(tiny, family, step):
 def test_a_planted_read_is_caught(tiny, monkeypatch, step):
     run = Kda.__call__
 
-    def read_then_run(self, x, batch, cache):
-        batch.row_starts.tolist()
-        return run(self, x, batch, cache)
+    def read_then_run(self, x, rows, cache):
+        rows.batch.row_starts.tolist()
+        return run(self, x, rows, cache)
 
     monkeypatch.setattr(Kda, "__call__", read_then_run)
     with pytest.raises((NotImplementedError, RuntimeError), match="meta"):

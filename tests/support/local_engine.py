@@ -16,6 +16,8 @@ class LocalEngine:
         settings = WorkerSettings(str(folder), **{"max_running_requests": 16, "device": "cpu"} | settings)
         self.loaded = load_model(settings, device=device)
         self.decode, self.prefill = embed_tiers(self.loaded, settings)
+        if not settings.rank:
+            self.loaded.world.lead()
         self._loop = EngineLoop()
         self._ids = itertools.count()
 

@@ -118,7 +118,7 @@ def test_pad_rows_touch_no_live_page_or_slot(eager):
     for seed in range(4):
         engine.submit([3 + seed], 1 if seed == 0 else 3)
     engine.turn()  # Four rows. The next step has three, and the first row's place is padding.
-    caches = [cache for layer in pool.layer_caches for cache in layer]
+    caches = [cache for layer in pool.shard.layer_caches for cache in layer]
     before = [cache.view(torch.int32).clone() for cache in caches]
     engine.turn()
     for cache, old in zip(caches, before, strict=True):

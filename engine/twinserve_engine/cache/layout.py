@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
+from torch import Tensor
 
 from twinserve_engine.layers.block import KvShape, StateShape
 from twinserve_engine.models.config import ModelConfig
@@ -53,10 +54,41 @@ class CacheLayout:
         return self.state_layers * self.part_bytes(StatePart(0))
 
     def part_bytes(self, part: Part) -> int:
+        return sum(map(math.prod, self._sections(part)))
+
+    def split(self, part: Part, data: Tensor, shards: int) -> list[Tensor]:
+        """A part's bytes, as equal shares of its heads."""
+        if shards == 1:
+            return [data]
+        shapes = self._sections(part)
+        sections = data.split([math.prod(shape) for shape in shapes])
+        by_shard = [
+            section.view(shape[0], shards, -1).transpose(0, 1).flatten(1)
+            for section, shape in zip(sections, shapes, strict=True)
+        ]
+        return [shard.clone() for shard in torch.cat(by_shard, dim=1)]
+
+    def join(self, part: Part, shards: list[Tensor]) -> Tensor:
+        """The reverse of `split`."""
+        if len(shards) == 1:
+            return shards[0]
+        shapes = self._sections(part)
+        sizes = [math.prod(shape) // len(shards) for shape in shapes]
+        whole = [
+            section.unflatten(1, (shape[0], -1)).transpose(0, 1).flatten()
+            for section, shape in zip(torch.stack(shards).split(sizes, 1), shapes, strict=True)
+        ]
+        return torch.cat(whole)
+
+    def _sections(self, part: Part) -> list[tuple[int, int, int]]:
+        """The arrays that a part is made of, each as [outer, heads, bytes]."""
+        itemsize, state = self.dtype.itemsize, self.state
         if isinstance(part, KvPart):
-            return part.count * self.token_bytes
-        conv_bytes = math.prod(self.state.conv) * self.dtype.itemsize
-        return math.prod(self.state.recurrent) * torch.float32.itemsize + conv_bytes
+            return [(self.kv_layers, self.kv.heads, part.count * self.kv.width * itemsize)]
+        return [
+            (1, state.heads, state.head_dim**2 * torch.float32.itemsize),
+            (state.conv_history * 3, state.heads, state.head_dim * itemsize),
+        ]
 
     def parts(self, start: int, end: int, with_state: bool) -> list[Part]:
         """What hands over tokens `start` to `end`, in the order of sending."""

@@ -1,8 +1,4 @@
-"""The tensors behind pages and slots. Only the engine thread touches them.
-
-Every read and write is queued on the device's one compute stream, so a page can be leased again
-as soon as it is released: its next writer runs after any step that still reads it.
-"""
+"""A worker's cache as rank 0 sees it: leases, and whole parts however the heads are divided."""
 
 from collections.abc import Iterable
 
@@ -11,93 +7,96 @@ import torch
 from torch import Tensor
 
 from twinserve_engine.cache.allocator import Allocator, Lease
-from twinserve_engine.cache.layout import CacheLayout, KvPart, Part
+from twinserve_engine.cache.layout import CacheLayout, KvPart, Part, StatePart
+from twinserve_engine.cache.shard import CacheShard
 from twinserve_engine.cache.sizing import Capacity
 from twinserve_engine.devices.interface import Device
-from twinserve_engine.layers.block import LayerCache
 from twinserve_engine.models.config import ModelConfig
+from twinserve_engine.ranks.world import World
 from twinserve_kernels.batch import PAGE_SIZE
 
 
 class CachePool:
-    def __init__(self, config: ModelConfig, device: Device, capacity: Capacity) -> None:
-        pages, slots = capacity.pages, capacity.slots
-        self._device = device
-        self._kernels = kernels = device.kernels
-        self.layout = layout = CacheLayout.of(config, kernels.dtype)
-        self.allocator = Allocator(pages, slots, PAGE_SIZE)
-        self.page_table = torch.zeros(
-            (slots + 1, self.allocator.pages_for(capacity.context_length)),
-            dtype=torch.int32,
-            device=kernels.device,
-        )
-        self._kv = kernels.new_kv_cache(
-            layout.kv_layers, pages + 1, layout.kv.heads, layout.kv.width
-        )
-        states = layout.state_layers, slots + 1
-        self._conv = torch.empty(
-            states + layout.state.conv, dtype=layout.dtype, device=kernels.device
-        )
-        self._recurrent = torch.empty(
-            states + layout.state.recurrent, dtype=torch.float32, device=kernels.device
-        )
-        self.layer_caches: list[LayerCache] = [()] * len(config.stages)
-        for layer, stage in enumerate(config.kv_layers):
-            self.layer_caches[stage] = (self._kv[layer],)
-        for layer, stage in enumerate(config.state_layers):
-            self.layer_caches[stage] = self._conv[layer], self._recurrent[layer]
-        if device.defaults.warms_up:
-            self._warm_up()
+    """Only the engine thread uses it."""
 
-    def _warm_up(self) -> None:
-        """Runs the kernels of a handoff, on the scratch page and slot."""
-        scratch = Lease("warm-up", slot=0, pages=[0])
-        for part in self.layout.parts(0, PAGE_SIZE, with_state=True):
-            self.write(scratch, part, self.read(scratch, part))
+    def __init__(
+        self, config: ModelConfig, device: Device, capacity: Capacity, world: World
+    ) -> None:
+        self._world = world
+        self._topology = topology = world.topology
+        self.layout = CacheLayout.of(config, device.kernels.dtype)
+        self.allocator = Allocator(capacity.pages, capacity.slots, PAGE_SIZE, topology.replicas)
+        self.shard = CacheShard(config.shard(topology), device, capacity)
+        self._map_everywhere = world.share("map pages", self._map)
+        self._read_everywhere = world.share("read cache", self._read)
+        self._write_everywhere = world.share("write cache", self._write)
 
     def map_pages(self, leases: Iterable[Lease]) -> None:
-        """Brings the page table up to date, in one write for all leases."""
-        cells: list[int] = []
-        pages: list[int] = []
-        columns = self.page_table.shape[1]
+        """Brings the page tables up to date, in one write for all leases."""
+        cells = []
         for lease in leases:
-            if lease.mapped_pages < len(lease.pages):
-                row = lease.slot * columns
-                cells += range(row + lease.mapped_pages, row + len(lease.pages))
-                pages += lease.pages[lease.mapped_pages :]
-                lease.mapped_pages = len(lease.pages)
+            for column in range(lease.mapped_pages, len(lease.pages)):
+                cells.append((lease.replica, lease.slot, column, lease.pages[column]))
+            lease.mapped_pages = len(lease.pages)
         if cells:
-            upload = self._device.upload
-            self.page_table.view(-1).index_copy_(
-                0, upload(np.array(cells, np.int64)), upload(np.array(pages, np.int32))
-            )
+            self._map_everywhere(np.array(cells, np.int32))
 
     def read(self, lease: Lease, part: Part) -> Tensor:
         """A copy of the part's bytes, on the device."""
-        if isinstance(part, KvPart):
-            return _as_bytes(self._kernels.read_kv(self._kv, self._cache_rows(lease, part)))
-        return torch.cat(self._state_bytes(lease, part.layer))
+        return self.layout.join(part, self._read_everywhere(_locate(lease, part)))
 
     def write(self, lease: Lease, part: Part, data: Tensor) -> None:
-        """The reverse of `read`."""
-        layout = self.layout
-        if isinstance(part, KvPart):
-            values = data.view(layout.dtype).view(layout.kv_layers, layout.kv.heads, part.count, -1)
-            self._kernels.write_kv(self._kv, self._cache_rows(lease, part), values)
-        else:
-            recurrent, conv = self._state_bytes(lease, part.layer)
-            recurrent.copy_(data[: len(recurrent)])
-            conv.copy_(data[len(recurrent) :])
+        self._write_everywhere(_locate(lease, part), data=data)
 
-    def _state_bytes(self, lease: Lease, layer: int) -> list[Tensor]:
-        return [_as_bytes(pool[layer, lease.slot]) for pool in (self._recurrent, self._conv)]
+    def _map(self, cells: np.ndarray) -> None:
+        if len(own := cells[cells[:, 0] == self._topology.replica]):
+            self.shard.map_pages(*own[:, 1:].T.copy())
 
-    def _cache_rows(self, lease: Lease, part: KvPart) -> Tensor:
-        first_page, skipped = divmod(part.start, PAGE_SIZE)
-        pages = lease.pages[first_page : self.allocator.pages_for(part.start + part.count)]
-        rows = np.array(pages, np.int32)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE, dtype=np.int32)
-        return self._device.upload(rows.ravel()[skipped : skipped + part.count])
+    def _read(self, location: np.ndarray) -> list[Tensor]:
+        """On rank 0, returns each distinct shard. The ranks of a replica may hold copies."""
+        part, slot, pages, members = self._unpack(location)
+        rank, shards = self._topology.rank, []
+        for holder in members[:: len(members) // self._distinct_shards(part)]:
+            if holder == rank:
+                shards.append(self.shard.read(part, slot, pages))
+                if rank:
+                    self._world.send(shards[0], 0)
+            elif rank == 0:
+                shards.append(self._receive(part, holder))
+        return shards
+
+    def _write(self, location: np.ndarray, data: Tensor | None = None) -> None:
+        part, slot, pages, members = self._unpack(location)
+        if data is None:
+            if self._topology.rank in members:
+                self.shard.write(part, slot, pages, self._receive(part, 0))
+            return
+        shards = self.layout.split(part, data, self._distinct_shards(part))
+        for index, member in enumerate(members):
+            shard = shards[index * len(shards) // len(members)]
+            if member:
+                self._world.send(shard, member)
+            else:
+                self.shard.write(part, slot, pages, shard)
+
+    def _receive(self, part: Part, sender: int) -> Tensor:
+        size = self.shard.layout.part_bytes(part)
+        data = self.shard.page_table.new_empty(size, dtype=torch.uint8)
+        return self._world.receive(data, sender)
+
+    def _distinct_shards(self, part: Part) -> int:
+        return self.layout.part_bytes(part) // self.shard.layout.part_bytes(part)
+
+    def _unpack(self, location: np.ndarray) -> tuple[Part, int, np.ndarray, range]:
+        replica, slot, start, count = location[:4].tolist()
+        size = self._topology.replica_size
+        part = KvPart(start, count) if count else StatePart(start)
+        return part, slot, location[4:], range(replica * size, (replica + 1) * size)
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.flatten().view(torch.uint8)
+def _locate(lease: Lease, part: Part) -> np.ndarray:
+    """Replica, slot, then a token range and its pages, or a layer and 0."""
+    if isinstance(part, StatePart):
+        return np.array([lease.replica, lease.slot, part.layer, 0], np.int32)
+    pages = lease.pages[part.start // PAGE_SIZE : (part.start + part.count - 1) // PAGE_SIZE + 1]
+    return np.array([lease.replica, lease.slot, part.start, part.count, *pages], np.int32)

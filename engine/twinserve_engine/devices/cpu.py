@@ -30,7 +30,11 @@ class CpuMarker:
 
 class CpuDevice:
     defaults = DeviceDefaults(
-        chunk_tokens=512, shared_chunk_seconds=0.7, memory_fraction=0.85, warms_up=False
+        chunk_tokens=512,
+        shared_chunk_seconds=0.7,
+        memory_fraction=0.85,
+        warms_up=False,
+        captures_collectives=False,
     )
 
     def __init__(self, kernels: Kernels, sharers: int = 1) -> None:

@@ -6,9 +6,10 @@ Host buffers come from torch's pinned allocator, which reuses one only after its
 import numpy as np
 import torch
 from torch import Tensor
-from twinserve_kernels.triton.backend import TritonKernels
 
 from twinserve_engine.devices.interface import DeviceDefaults, Download
+from twinserve_kernels.interface import Kernels
+from twinserve_kernels.triton.backend import TritonKernels
 
 
 class CudaMarker:
@@ -28,13 +29,17 @@ class CudaMarker:
 
 class CudaDevice:
     defaults = DeviceDefaults(
-        chunk_tokens=8192, shared_chunk_seconds=0.05, memory_fraction=0.92, warms_up=True
+        chunk_tokens=8192,
+        shared_chunk_seconds=0.05,
+        memory_fraction=0.92,
+        warms_up=True,
+        captures_collectives=True,
     )
 
     def __init__(self, index: int, dtype: torch.dtype, sharers: int = 1) -> None:
         self._device = torch.device("cuda", index)
         self.enter_thread()
-        self.kernels = TritonKernels(self._device, dtype)
+        self.kernels: Kernels = TritonKernels(self._device, dtype)
         self.sharers = sharers
         self._compute = torch.cuda.default_stream(self._device)
         self._inbound, self._outbound = (torch.cuda.Stream(self._device) for _ in range(2))

@@ -17,6 +17,8 @@ class DeviceDefaults:
     memory_fraction: float
     # Whether to run every kind of step at start-up, to compile kernels and to measure their memory.
     warms_up: bool
+    # Whether a captured step may hold collectives and torch operations besides kernels.
+    captures_collectives: bool
 
 
 class Marker(Protocol):

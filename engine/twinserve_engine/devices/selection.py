@@ -11,6 +11,9 @@ def open_device(settings: WorkerSettings, weight_dtype: torch.dtype) -> Device:
     # torch only copies on the host, and its idle threads would spin on cores that others need.
     torch.set_num_threads(1)
     gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
+    local_ranks = min(settings.parallelism.tp_size, settings.local_count)
+    if 0 < gpus < local_ranks:
+        raise StartupError(f"{local_ranks} ranks need a GPU each, and this machine has {gpus}")
     if gpus:
         from twinserve_engine.devices.cuda import CudaDevice
 
@@ -23,5 +26,9 @@ def open_device(settings: WorkerSettings, weight_dtype: torch.dtype) -> Device:
 
     from twinserve_engine.devices.cpu import CpuDevice
     from twinserve_kernels.cpu.backend import CpuKernels
+    from twinserve_kernels.cpu.target import usable_cores
 
-    return CpuDevice(CpuKernels(), sharers=settings.local_count)
+    # Workers take turns on the cores, but the ranks of one worker all run at once.
+    return CpuDevice(
+        CpuKernels(max(1, usable_cores() // local_ranks)), sharers=settings.local_count
+    )

@@ -1,12 +1,14 @@
 """What every block declares, and what it is built from and called with."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
+from twinserve_engine.ranks.topology import Sharding
 from twinserve_kernels.batch import Batch
 from twinserve_kernels.interface import Kernels, Packed
 from twinserve_kernels.parameters import Norm
@@ -43,23 +45,55 @@ class StateShape:
         return self.heads, self.head_dim, self.head_dim
 
 
+@dataclass(frozen=True)
+class Rows:
+    """The token rows that a block is called on."""
+
+    batch: Batch
+    # [T] bool, where pad rows lie among the batch's live ones.
+    is_real: Tensor | None
+    # How many of the step's rows each rank of the worker owns.
+    rank_counts: Sequence[int]
+
+
 class WeightSource(Protocol):
-    def read(self, name: str) -> Tensor: ...
+    shapes: Shapes
+
+    def read(self, name: str, cut: tuple[slice, ...]) -> Tensor:
+        """Reads no more of the tensor than `cut` selects."""
+
+
+class DeclaresShapes(Protocol):
+    def shapes(self, hidden: int) -> Shapes: ...
 
 
 @dataclass(frozen=True)
 class Weights:
-    """The tensors under one name prefix, and the forms in which kernels take them."""
+    """This rank's share of one block's tensors, and the forms in which kernels take them."""
 
     source: WeightSource
     kernels: Kernels
+    hidden: int
     prefix: str = ""
+    shapes: Shapes = field(default_factory=dict)
+    sharding: Sharding = field(default_factory=Sharding)
 
-    def under(self, prefix: str) -> "Weights":
-        return Weights(self.source, self.kernels, self.prefix + prefix)
+    def under(self, prefix: str, shard: DeclaresShapes, sharding: Sharding) -> "Weights":
+        shapes = shard.shapes(self.hidden)
+        return replace(self, prefix=self.prefix + prefix, shapes=shapes, sharding=sharding)
 
     def read(self, name: str) -> Tensor:
-        return self.source.read(self.prefix + name)
+        """A tensor is cut along whichever axis is shorter in this rank's share.
+
+        With fewer pieces than ranks, as for few KV heads, neighbouring ranks get the same one.
+        """
+        cut = []
+        for whole, own in zip(
+            self.source.shapes[self.prefix + name], self.shapes[name], strict=True
+        ):
+            piece = self.sharding.index * -(-whole // own) // self.sharding.size
+            cut.append(slice(piece * own, (piece + 1) * own))
+        return self.source.read(self.prefix + name, tuple(cut))
 
     def stack(self, *modules: str) -> Tensor:
         """The modules' matrices as one, so that a single product yields all their outputs."""
@@ -77,7 +111,7 @@ class Weights:
 
 
 class Block(Protocol):
-    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def __call__(self, x: Tensor, rows: Rows, cache: LayerCache) -> Tensor:
         """[T, hidden] from the normalised [T, hidden]."""
 
 

@@ -1,12 +1,13 @@
 """Grouped-query attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from torch import Tensor
 
-from twinserve_engine.layers.block import KvShape, LayerCache, Shapes, Weights
+from twinserve_engine.layers.block import KvShape, LayerCache, Rows, Shapes, Weights
 from twinserve_engine.layers.rotary import RotaryConfig
-from twinserve_kernels.batch import Batch
+from twinserve_engine.ranks.topology import Sharding
 from twinserve_kernels.parameters import GqaParameters
 
 
@@ -23,6 +24,12 @@ class GqaConfig:
     @property
     def kv_shape(self) -> KvShape:
         return KvShape(self.kv_heads, 2 * self.head_dim)
+
+    def shard(self, sharding: Sharding) -> Self:
+        heads = sharding.divide(self.heads, "attention heads")
+        if sharding.size % self.kv_heads == 0:
+            return replace(self, heads=heads, kv_heads=1)
+        return replace(self, heads=heads, kv_heads=sharding.divide(self.kv_heads, "KV heads"))
 
     def shapes(self, hidden: int) -> Shapes:
         shapes: Shapes = {
@@ -52,8 +59,8 @@ class Gqa:
             key_norm=None if eps is None else weights.norm("k_norm", eps),
         )
 
-    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        kernels = self._kernels
+    def __call__(self, x: Tensor, rows: Rows, cache: LayerCache) -> Tensor:
+        kernels, batch = self._kernels, rows.batch
         qkv = kernels.linear(x, self._qkv, batch)
         attended = kernels.gqa(qkv, self._parameters, cache[0], batch)
         return kernels.linear(attended, self._output, batch)

@@ -1,12 +1,13 @@
 """Kimi delta attention: linear attention whose memory is a fixed-size state per sequence."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from twinserve_engine.layers.block import LayerCache, Shapes, StateShape, Weights
-from twinserve_kernels.batch import Batch
+from twinserve_engine.layers.block import LayerCache, Rows, Shapes, StateShape, Weights
+from twinserve_engine.ranks.topology import Sharding
 from twinserve_kernels.parameters import KdaParameters
 
 
@@ -24,6 +25,9 @@ class KdaConfig:
     @property
     def state_shape(self) -> StateShape:
         return StateShape(self.heads, self.head_dim, self.conv_taps - 1)
+
+    def shard(self, sharding: Sharding) -> Self:
+        return replace(self, heads=sharding.divide(self.heads, "KDA heads"))
 
     def shapes(self, hidden: int) -> Shapes:
         width = self.heads * self.head_dim
@@ -68,8 +72,8 @@ class Kda:
             output_norm=weights.norm("o_norm", config.norm_eps),
         )
 
-    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        kernels = self._kernels
+    def __call__(self, x: Tensor, rows: Rows, cache: LayerCache) -> Tensor:
+        kernels, batch = self._kernels, rows.batch
         qkv, decay, gate, beta = kernels.linear(x, self._inputs, batch).split(self._input_widths, 1)
         if self._gates_up is not None:
             decay = kernels.linear(decay, self._gates_up[0], batch)

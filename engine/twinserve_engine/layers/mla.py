@@ -1,13 +1,14 @@
 """Multi-head latent attention: the cache holds one compressed vector per token for all heads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from twinserve_engine.layers.block import KvShape, LayerCache, Shapes, Weights
+from twinserve_engine.layers.block import KvShape, LayerCache, Rows, Shapes, Weights
 from twinserve_engine.layers.rotary import RotaryConfig
-from twinserve_kernels.batch import Batch
+from twinserve_engine.ranks.topology import Sharding
 from twinserve_kernels.parameters import MlaParameters
 
 # transformers fixes this for both latent norms, whatever the config's rms_norm_eps.
@@ -29,6 +30,10 @@ class MlaConfig:
     @property
     def kv_shape(self) -> KvShape:
         return KvShape(1, self.latent_dim + self.rope_dim)
+
+    def shard(self, sharding: Sharding) -> Self:
+        """The latent has no head axis, so every rank of a replica keeps the whole KV cache."""
+        return replace(self, heads=sharding.divide(self.heads, "attention heads"))
 
     def shapes(self, hidden: int) -> Shapes:
         query_width = self.heads * (self.nope_dim + self.rope_dim)
@@ -81,8 +86,8 @@ class Mla:
             latent_norm=weights.norm("kv_a_layernorm", _LATENT_NORM_EPS),
         )
 
-    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        kernels = self._kernels
+    def __call__(self, x: Tensor, rows: Rows, cache: LayerCache) -> Tensor:
+        kernels, batch = self._kernels, rows.batch
         query, latent, *gates = kernels.linear(x, self._inputs, batch).split(self._input_widths, 1)
         if self._query_up is not None:
             norm, matrix = self._query_up

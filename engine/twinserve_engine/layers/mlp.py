@@ -1,12 +1,13 @@
 """The SwiGLU feed-forward block: a dense layer, a shared expert or one routed expert."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from torch import Tensor
 
-from twinserve_engine.layers.block import LayerCache, Shapes, Weights
-from twinserve_kernels.batch import Batch
+from twinserve_engine.layers.block import LayerCache, Rows, Shapes, Weights
+from twinserve_engine.ranks.topology import Sharding
 from twinserve_kernels.interface import GatedWeights
 
 
@@ -15,6 +16,9 @@ class MlpConfig:
     width: int
     # Clamps the activated gate and the up projection.
     limit: float = math.inf
+
+    def shard(self, sharding: Sharding) -> Self:
+        return replace(self, width=sharding.divide(self.width, "feed-forward channels"))
 
     def shapes(self, hidden: int) -> Shapes:
         return {
@@ -34,5 +38,5 @@ class Mlp:
         self._weights = weights.kernels.pack_mlp(read_gated(weights))
         self._limit = config.limit
 
-    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        return self._kernels.mlp(x, self._weights, self._limit, batch)
+    def __call__(self, x: Tensor, rows: Rows, cache: LayerCache) -> Tensor:
+        return self._kernels.mlp(x, self._weights, self._limit, rows.batch)

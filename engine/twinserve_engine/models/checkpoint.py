@@ -53,7 +53,7 @@ class Checkpoint:
         self, shards: Sequence[Path], config: ModelConfig, dtype: torch.dtype | None = None
     ) -> None:
         """Matrices are converted to `dtype`, if given."""
-        self._shapes = config.shapes
+        self.shapes = config.shapes
         self._dtype = dtype
         self._stored: dict[str, _Stored] = {}
         self._open_shard: Any = None
@@ -63,36 +63,36 @@ class Checkpoint:
             for name, stored in _list_shard(path):
                 if name in self._stored:
                     raise StartupError(f"the checkpoint holds {name} twice")
-                if name in self._shapes:
-                    _check(stored, self._shapes[name])
+                if name in self.shapes:
+                    _check(stored, self.shapes[name])
                     self._stored[name] = stored
                 elif not _is_unused_by_design(name, config):
                     raise StartupError(
                         f"{path} holds {stored.key}, which the config has no use for"
                     )
-        if missing := [name for name in self._shapes if name not in self._stored]:
+        if missing := [name for name in self.shapes if name not in self._stored]:
             others = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
             raise StartupError(f"the checkpoint lacks {missing[0]}{others}")
 
     @property
     def bytes(self) -> int:
-        return sum(math.prod(self._shapes[n]) * self._dtype_of(n).itemsize for n in self._shapes)
+        return sum(math.prod(self.shapes[n]) * self._dtype_of(n).itemsize for n in self.shapes)
 
     @property
     def dtype(self) -> torch.dtype:
         return self._dtype_of(f"{EMBEDDING}.weight")
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str, cut: tuple[slice, ...]) -> Tensor:
         stored = self._stored[name]
         if stored.shard != self._open_path or self._mapped_bytes > _MAX_MAPPED_BYTES:
             self._open_shard = safe_open(stored.shard, "pt")
             self._open_path, self._mapped_bytes = stored.shard, 0
         tensor = self._open_shard.get_tensor(stored.key)[stored.index]
         self._mapped_bytes += tensor.nbytes
-        return tensor.reshape(self._shapes[name]).to(self._dtype_of(name), copy=True)
+        return tensor.reshape(self.shapes[name])[cut].to(self._dtype_of(name), copy=True)
 
     def _dtype_of(self, name: str) -> torch.dtype:
-        if self._dtype is not None and len(self._shapes[name]) == 2:
+        if self._dtype is not None and len(self.shapes[name]) == 2:
             return self._dtype
         return _DTYPES[self._stored[name].dtype]
 

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from twinserve_engine.layers.block import KvShape, Shapes, StateShape, prefixed
 from twinserve_engine.layers.gqa import GqaConfig
@@ -12,6 +12,7 @@ from twinserve_engine.layers.kda import KdaConfig
 from twinserve_engine.layers.mla import MlaConfig
 from twinserve_engine.layers.mlp import MlpConfig
 from twinserve_engine.moe.block import MoeConfig
+from twinserve_engine.ranks.topology import Sharding, Topology
 
 AttentionConfig: TypeAlias = GqaConfig | MlaConfig
 MixerConfig: TypeAlias = AttentionConfig | KdaConfig
@@ -29,6 +30,16 @@ class Stage:
     block: MixerConfig | FeedForwardConfig
     prefix: str  # of the block's tensor names
     norm: str
+
+    def sharding(self, topology: Topology) -> Sharding:
+        if isinstance(self.block, MixerConfig):
+            return topology.attention
+        return topology.moe if isinstance(self.block, MoeConfig) else topology.dense
+
+    def shard(self, topology: Topology) -> Self:
+        if isinstance(self.block, MoeConfig):
+            return replace(self, block=self.block.shard(topology))
+        return replace(self, block=self.block.shard(self.sharding(topology)))
 
 
 def decoder_layers(layers: Iterable[tuple[MixerConfig, FeedForwardConfig]]) -> tuple[Stage, ...]:
@@ -55,18 +66,36 @@ class ModelConfig:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
 
+    def shard(self, topology: Topology) -> Self:
+        """What one rank holds. The last share of the vocabulary is padded to the others' size."""
+        return replace(
+            self,
+            vocab_size=-(-self.vocab_size // topology.attention.size),
+            stages=tuple(stage.shard(topology) for stage in self.stages),
+        )
+
+    @cached_property
+    def outer_shapes(self) -> Shapes:
+        """The tensors that belong to no block."""
+        table = self.vocab_size, self.hidden_size
+        shapes: Shapes = {f"{EMBEDDING}.weight": table}
+        for norm in *(stage.norm for stage in self.stages), FINAL_NORM:
+            shapes[f"{norm}.weight"] = (self.hidden_size,)
+        if not self.tied_embedding:
+            shapes[f"{HEAD}.weight"] = table
+        return shapes
+
     @cached_property
     def shapes(self) -> Shapes:
         """Every tensor that the model reads."""
-        hidden = self.hidden_size
-        shapes: Shapes = {f"{EMBEDDING}.weight": (self.vocab_size, hidden)}
+        shapes = dict(self.outer_shapes)
         for stage in self.stages:
-            shapes[f"{stage.norm}.weight"] = (hidden,)
-            shapes |= prefixed(stage.prefix, stage.block.shapes(hidden))
-        shapes[f"{FINAL_NORM}.weight"] = (hidden,)
-        if not self.tied_embedding:
-            shapes[f"{HEAD}.weight"] = (self.vocab_size, hidden)
+            shapes |= prefixed(stage.prefix, stage.block.shapes(self.hidden_size))
         return shapes
+
+    @property
+    def weight_count(self) -> int:
+        return _count(self.shapes)
 
     @cached_property
     def kv_layers(self) -> dict[int, KvShape]:

@@ -19,17 +19,20 @@ _OUTPUT_GAIN = 0.05
 
 class DummyWeights:
     def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
-        self._shapes = config.shapes
+        self.shapes = config.shapes
         self._dtype = dtype
         noise = np.random.default_rng(0).standard_normal(_NOISE_LENGTH, np.float32)
         self._noise = torch.from_numpy(noise).to(device, dtype).repeat(2)
 
     @property
     def bytes(self) -> int:
-        return sum(map(math.prod, self._shapes.values())) * self._dtype.itemsize
+        return sum(map(math.prod, self.shapes.values())) * self._dtype.itemsize
 
-    def read(self, name: str) -> Tensor:
-        shape = self._shapes[name]
+    def read(self, name: str, cut: tuple[slice, ...]) -> Tensor:
+        return self._draw(name)[cut].contiguous()
+
+    def _draw(self, name: str) -> Tensor:
+        shape = self.shapes[name]
         if len(shape) == 1:  # Norms are one; biases and A_log are zero.
             return self._noise.new_full(shape, float(name.endswith("norm.weight")))
         start, count = zlib.crc32(name.encode()) % _NOISE_LENGTH, math.prod(shape)

@@ -1,12 +1,17 @@
 """A router, the experts that it picks from, and an optional expert that sees every token."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
+import torch
 from torch import Tensor
 
-from twinserve_engine.layers.block import LayerCache, Shapes, Weights, prefixed
+from twinserve_engine.layers.block import LayerCache, Rows, Shapes, Weights, prefixed
 from twinserve_engine.layers.mlp import Mlp, MlpConfig, read_gated
+from twinserve_engine.moe.dispatch import Dispatcher
+from twinserve_engine.ranks.topology import Topology
 from twinserve_kernels.batch import Batch
+from twinserve_kernels.interface import GatedWeights
 from twinserve_kernels.parameters import RouterParameters
 
 
@@ -24,6 +29,8 @@ class MoeConfig:
     scale: float = 1.0
     groups: int = 1
     kept_groups: int = 1
+    # How many experts one rank holds. None is all of them.
+    held: int | None = None
 
     def __post_init__(self) -> None:
         if self.experts % self.groups or self.kept_groups > self.groups:
@@ -33,20 +40,31 @@ class MoeConfig:
         if self.top_k > (eligible := self.experts // self.groups * self.kept_groups):
             raise ValueError(f"cannot pick {self.top_k} experts per token from {eligible}")
 
+    def shard(self, topology: Topology) -> Self:
+        return replace(
+            self,
+            held=topology.expert_group.divide(self.experts, "experts"),
+            expert=self.expert.shard(topology.expert_width),
+            shared=self.shared and self.shared.shard(topology.moe),
+        )
+
     def shapes(self, hidden: int) -> Shapes:
         shapes: Shapes = {"gate.weight": (self.experts, hidden)}
         if self.biased_sigmoid:
             shapes["gate.e_score_correction_bias"] = (self.experts,)
         if self.shared is not None:
             shapes |= prefixed("shared_experts.", self.shared.shapes(hidden))
-        for expert in range(self.experts):
+        for expert in range(self.held or self.experts):
             shapes |= prefixed(f"experts.{expert}.", self.expert.shapes(hidden))
         return shapes
 
 
 class Moe:
-    def __init__(self, config: MoeConfig, weights: Weights) -> None:
+    def __init__(
+        self, config: MoeConfig, weights: Weights, topology: Topology, dispatch: Dispatcher
+    ) -> None:
         self._kernels = weights.kernels
+        self._dispatch = dispatch
         self._gate = weights.matrix("gate")
         bias = None
         if config.biased_sigmoid:
@@ -54,14 +72,34 @@ class Moe:
         self._router = RouterParameters(
             config.top_k, config.normalize, config.scale, bias, config.groups, config.kept_groups
         )
-        self._experts = weights.kernels.pack_experts(
-            config.experts, lambda expert: read_gated(weights.under(f"experts.{expert}."))
-        )
-        self._limit = config.expert.limit
-        self._shared = config.shared and Mlp(config.shared, weights.under("shared_experts."))
+        held = config.held or config.experts
+        self._first_held = topology.expert_group.index * held
 
-    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        kernels = self._kernels
-        ids, weights = kernels.route(x, self._gate, self._router, batch)
-        shared = self._shared(x, batch, cache) if self._shared else None
-        return kernels.experts(x, self._experts, ids, weights, self._limit, shared, batch)
+        def read_expert(index: int) -> GatedWeights:
+            prefix = f"experts.{self._first_held + index}."
+            return read_gated(weights.under(prefix, config.expert, topology.expert_width))
+
+        self._experts = weights.kernels.pack_experts(held, read_expert)
+        self._limit = config.expert.limit
+        self._shared = config.shared and Mlp(
+            config.shared, weights.under("shared_experts.", config.shared, topology.moe)
+        )
+
+    def __call__(self, x: Tensor, rows: Rows, cache: LayerCache) -> Tensor:
+        """Also called with no rows, as this rank's experts may serve other ranks' tokens."""
+        if len(x):
+            ids, weights = self._kernels.route(x, self._gate, self._router, rows.batch)
+            shared = self._shared(x, rows, cache) if self._shared else None
+        else:
+            weights = x.new_empty((0, self._router.top_k), dtype=torch.float32)
+            ids, shared = weights.int(), None
+        if rows.is_real is not None:
+            ids = torch.where(rows.is_real[:, None], ids, -1)
+        return self._dispatch(x, ids, weights, self._run_held_experts, shared, rows)
+
+    def _run_held_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, addend: Tensor | None, batch: Batch
+    ) -> Tensor:
+        if self._first_held:
+            ids = ids - self._first_held
+        return self._kernels.experts(x, self._experts, ids, weights, self._limit, addend, batch)

@@ -1,0 +1,1 @@
+"""A worker as a group of ranks: how they divide a model, and how rank 0 leads them."""
