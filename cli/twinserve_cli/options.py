@@ -107,6 +107,7 @@ PARALLELISM = _group(
         Literal["auto", "ar", "rs", "rsv", "rs+rsv"],
         "How a sum over all replicas returns to each one's rows.",
     ),
+    Flag("ep_num_redundant_experts", int, "Extra copies of experts in each layer.", minimum=0),
 )
 TIER_PARALLELISM = _group(
     "Parallelism of one tier",
@@ -119,6 +120,14 @@ TIER_PARALLELISM = _group(
 RANKS = _group(
     "Parallelism",
     Flag("rank_timeout", float, "Seconds without progress before a worker's ranks exit.", 2),
+    Flag("enable_fused_all_reduce", bool, "Fuse all-reduce, add and norm on NVIDIA GPUs."),
+    Flag(
+        "expert_distribution_recorder_mode",
+        Literal["none", "stat"],
+        "stat lets the admin routes count the tokens that each expert gets.",
+    ),
+    Flag("enable_eplb", bool, "Move and replicate experts by their load while serving."),
+    _count("eplb_rebalance_num_iterations", "Steps between two rebalances."),
 )
 
 _MODEL_ARGUMENT = inspect.Parameter(

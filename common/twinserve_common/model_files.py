@@ -1,6 +1,8 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import io
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +13,19 @@ _METADATA = ["*.json", "*.jinja", "*.model", "*.txt"]
 
 def fetch_metadata(model: str, revision: str | None) -> Path:
     """The folder that holds the model's config and tokenizer."""
-    folder = _fetch(model, revision, _METADATA)
+    folder = _fetch(model, revision, _METADATA, lambda progress: None)
     if not (folder / "config.json").is_file():
         raise StartupError(f"{model} has no config.json")
     return folder
 
 
-def fetch_weights(model: str, revision: str | None) -> list[Path]:
+def fetch_weights(model: str, revision: str | None, report: Callable[[str], None]) -> list[Path]:
     """The model's safetensors shards."""
     index = fetch_metadata(model, revision) / "model.safetensors.index.json"
     names = ["model.safetensors"]
     if index.is_file():
         names = sorted(set(read_json(index).get("weight_map", {}).values()))
-    folder = _fetch(model, revision, names)
+    folder = _fetch(model, revision, names, report)
     for name in names:
         if not (folder / name).is_file():
             raise StartupError(
@@ -43,16 +45,33 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _fetch(model: str, revision: str | None, patterns: list[str]) -> Path:
+def _fetch(
+    model: str, revision: str | None, patterns: list[str], report: Callable[[str], None]
+) -> Path:
     if Path(model).is_dir():
         return Path(model)
 
     from huggingface_hub import snapshot_download
+    from tqdm import tqdm
+
+    class Reporter(tqdm):
+        """Several processes share the terminal, so none may draw a bar of its own."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            if self.unit == "B" and self.total and self.n:
+                report(f"downloading weights, {self.n / 1e9:.1f} of {self.total / 1e9:.1f} GB")
 
     try:
         return Path(
             snapshot_download(
-                model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                model,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns="*/*",
+                tqdm_class=Reporter,
             )
         )
     except Exception as error:  # The hub client raises its own errors, OS errors and HTTP ones.

@@ -22,7 +22,8 @@ def join_address(host: str, port: int) -> str:
 
 def open_channel(address: str) -> grpc.aio.Channel:
     # Workers are reached directly, whatever proxy the environment names for downloads.
-    return grpc.aio.insecure_channel(address, (*_OPTIONS, ("grpc.enable_http_proxy", 0)))
+    options = ("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 1000)
+    return grpc.aio.insecure_channel(address, (*_OPTIONS, *options))
 
 
 def new_server(host: str, port: int) -> tuple[grpc.aio.Server, int]:

@@ -23,6 +23,7 @@ class Parallelism:
     moe_dense_tp_size: int | None = None
     moe_a2a_backend: str = "none"
     boundary_reduction: str = "auto"
+    ep_num_redundant_experts: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class WorkerSettings:
     cuda_graph_max_bs: int | None = None
     parallelism: Parallelism = Parallelism()
     rank_timeout: float = 60.0
+    enable_fused_all_reduce: bool = False
+    expert_distribution_recorder_mode: str = "none"
+    enable_eplb: bool = False
+    eplb_rebalance_num_iterations: int = 1000
     # This process's place in its worker, and torch.distributed's URL for finding the others.
     rank: int = 0
     rendezvous: str = "env://"

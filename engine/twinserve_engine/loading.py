@@ -54,8 +54,7 @@ def load_model(
     asked_dtype = _DTYPES.get(settings.dtype)
     checkpoint = None
     if settings.load_format != "dummy":
-        report("fetching weights")
-        shards = fetch_weights(settings.model, settings.revision)
+        shards = fetch_weights(settings.model, settings.revision, report)
         checkpoint = Checkpoint(shards, config, asked_dtype)
     dtype = asked_dtype or (checkpoint.dtype if checkpoint else _DTYPES.get(config.dtype))
     dtype = dtype or torch.bfloat16
