@@ -40,11 +40,12 @@ def test_feed_forward_rows_ignore_their_batch(cpu_kernels, other_thread_counts, 
     "build",
     [
         lambda kernels: mixers.Gqa(kernels, 6, 2, 18, normed=True),
+        lambda kernels: mixers.Gqa(kernels, 6, 2, 64),
         lambda kernels: mixers.Mla(kernels, heads=18),
         lambda kernels: mixers.Kda(kernels, dim=21),
         lambda kernels: mixers.Kda(kernels, lower_bound=-5.0),
     ],
-    ids=["gqa", "mla", "kda", "bounded kda"],
+    ids=["odd gqa", "gqa", "mla", "kda", "bounded kda"],
 )
 def test_mixers_ignore_chunks_mates_pages_and_threads(cpu_kernels, other_thread_counts, build):
     mixer = build(cpu_kernels)
@@ -59,7 +60,7 @@ def test_mixers_ignore_chunks_mates_pages_and_threads(cpu_kernels, other_thread_
 
 
 def test_a_context_long_enough_to_revisit_every_strand(cpu_kernels):
-    mixer = mixers.Gqa(cpu_kernels, 2, 1, 8)
+    mixer = mixers.Gqa(cpu_kernels, 2, 1, 32)
     x = torch.randn(1800, mixer.width)
     [whole] = mixers.run(mixer, [x], chunk=1800, decoded=0)
     inputs.assert_close(cpu_kernels, whole, mixer.expected(x))

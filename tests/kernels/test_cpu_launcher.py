@@ -117,10 +117,12 @@ import threading, torch
 from twinserve_kernels.cpu.backend import CpuKernels
 
 kernels, weight, started = CpuKernels(threads=3), torch.ones(2048, 2048), threading.Event()
+kept = []
+replay = kernels.capture(lambda: kept.append(kernels.pack_matrix(weight)))
 
 def work():
     while True:
-        kernels.pack_matrix(weight)
+        replay()
         started.set()
 
 threading.Thread(target=work, daemon=True).start()

@@ -20,7 +20,7 @@ def check(mixer, sequences=None):
 
 @pytest.mark.parametrize(
     "heads, kv_heads, dim, normed",
-    [(4, 2, 16, False), (2, 2, 34, True), (9, 3, 6, False), (20, 1, 16, True)],
+    [(4, 2, 32, False), (3, 1, 64, True), (2, 2, 34, True), (9, 3, 6, False), (20, 1, 16, True)],
 )
 def test_gqa(kernels, heads, kv_heads, dim, normed):
     check(mixers.Gqa(kernels, heads, kv_heads, dim, normed))

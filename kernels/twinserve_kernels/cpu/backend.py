@@ -17,6 +17,7 @@ from twinserve_kernels.cpu import (
     packing,
     sampling,
 )
+from twinserve_kernels.cpu.attention_block import TokenLayout
 from twinserve_kernels.cpu.kernel import Kernel
 from twinserve_kernels.cpu.launcher import Grid, Launcher
 from twinserve_kernels.cpu.packing import LatentUp, Matrices, Mlps
@@ -166,7 +167,8 @@ class CpuKernels:
     def gqa(self, qkv: Tensor, layer: GqaParameters, cache: Tensor, batch: Batch) -> Tensor:
         paged, dim = _paged(cache, batch), layer.head_dim
         self._launch(kv_cache.append_gqa, _each_row(qkv, batch), qkv, layer, paged)
-        return self._attend(qkv, layer.heads, dim, range(dim, 2 * dim), layer.scale, paged, batch)
+        layout = TokenLayout(2 * dim, key_dim=dim, value_start=dim, value_dim=dim)
+        return self._attend(qkv, layer.heads, layout, layer.scale, paged, batch)
 
     def mla(
         self,
@@ -182,8 +184,8 @@ class CpuKernels:
         absorbed = self._empty(len(query), heads * paged.width)
         self._multiply(query, latent_up.query_to_latent, batch, absorbed)
         self._launch(kv_cache.append_mla, grid, query, latent, layer, paged, absorbed)
-        values = range(layer.latent_dim)
-        mixed = self._attend(absorbed, heads, paged.width, values, layer.scale, paged, batch)
+        layout = TokenLayout(paged.width, paged.width, value_start=0, value_dim=layer.latent_dim)
+        mixed = self._attend(absorbed, heads, layout, layer.scale, paged, batch)
         out = self._multiply(mixed, latent_up.latent_to_value, batch)
         if gate is not None:
             self._launch(attention.gate_heads, grid, out, gate, heads, layer.value_dim)
@@ -239,24 +241,21 @@ class CpuKernels:
         self,
         queries: Tensor,
         heads: int,
-        key_dim: int,
-        values: range,
+        layout: TokenLayout,
         scale: float,
         cache: kv_cache.PagedCache,
         batch: Batch,
     ) -> Tensor:
-        """A cached token's key is its first `key_dim` channels, and its value is `values`."""
         rows, group, decoding = len(queries), heads // cache.heads, batch.spans is None
         unit_rows = 1 if decoding else max(1, LANES // group)
         units, tasks_per_unit = math.ceil(rows / unit_rows), cache.heads * math.ceil(group / LANES)
-        shape = unit_rows, group, key_dim, values.start, len(values)
-        work = attention.Attention(queries, rows, batch.live_rows, *shape, scale)
+        work = attention.Attention(queries, rows, batch.live_rows, unit_rows, group, layout, scale)
         partials = None
         if decoding and units * tasks_per_unit < 4 * self.threads:
             grid = Grid(units, batch.live_rows, tasks_per_unit * attention.STRANDS)
-            partials = self._empty(units * grid.tasks_per_unit, (2 + len(values)) * LANES)
+            partials = self._empty(units * grid.tasks_per_unit, (2 + layout.value_dim) * LANES)
             self._launch(attention.attend_strands, grid, work, cache, partials)
-        out = self._empty(rows, heads * len(values))
+        out = self._empty(rows, heads * layout.value_dim)
         grid = Grid(units, batch.live_rows, tasks_per_unit)
         self._launch(attention.attend, grid, work, cache, partials, out)
         return out

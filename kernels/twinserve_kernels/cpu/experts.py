@@ -13,9 +13,18 @@ from twinserve_kernels.cpu.kernel import Kernel, compiled
 from twinserve_kernels.cpu.matmul import multiply_strip
 from twinserve_kernels.cpu.norms import add_scaled
 from twinserve_kernels.cpu.packing import Matrices
-from twinserve_kernels.cpu.pointers import Floats, Ints, Rows, is_null, stack_floats, stack_ints
+from twinserve_kernels.cpu.pointers import (
+    Floats,
+    Ints,
+    Rows,
+    clear,
+    copy,
+    is_null,
+    stack_floats,
+    stack_ints,
+)
 from twinserve_kernels.cpu.ranking import find_largest
-from twinserve_kernels.cpu.simd import LANES, copy, load_part, store_part
+from twinserve_kernels.cpu.simd import LANES, load_part, store_part
 
 
 class Router(NamedTuple):
@@ -148,8 +157,7 @@ def combine_choices(
     out: Rows,
 ) -> None:
     if is_null(addend[0]):
-        for i in range(width):
-            out[row][i] = 0
+        clear(out[row], width)
     else:
         copy(out[row], addend[row], width)
     for rank in range(top_k):

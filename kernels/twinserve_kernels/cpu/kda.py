@@ -6,7 +6,7 @@ from typing import NamedTuple
 from twinserve_kernels.cpu.activations import exp, sigmoid, silu, softplus
 from twinserve_kernels.cpu.kernel import Kernel, compiled
 from twinserve_kernels.cpu.norms import Norm, normalize, sum_of_squares
-from twinserve_kernels.cpu.pointers import Floats, Ints, Rows, prefetch, stack_floats
+from twinserve_kernels.cpu.pointers import Floats, Ints, Rows, clear, prefetch, stack_floats
 from twinserve_kernels.cpu.simd import LANES, fma, load_part, splat, store_part
 
 
@@ -102,11 +102,9 @@ def kda(
     offset, slot = head * width, batch.row_slots[first]
     history, state = conv_state[slot] + offset, recurrent_state[slot] + offset * width
     if batch.positions[first] == 0:
-        for i in range(width * width):
-            state[i] = 0
+        clear(state, width * width)
         for part in range(3 * (taps - 1)):
-            for i in range(width):
-                history[part * all_heads + i] = 0
+            clear(history + part * all_heads, width)
     # The delta rule walks the state by columns, which memory serves more slowly than rows.
     for i in range(0, width * width, LANES):
         prefetch(state + i)

@@ -10,8 +10,8 @@ from numba import int64
 from twinserve_kernels.batch import PAGE_SIZE
 from twinserve_kernels.cpu.kernel import Kernel, compiled, inlined
 from twinserve_kernels.cpu.norms import Norm, normalize
-from twinserve_kernels.cpu.pointers import Floats, Ints, Rows, is_null
-from twinserve_kernels.cpu.simd import LANES, copy, load_part, store_part
+from twinserve_kernels.cpu.pointers import Floats, Ints, Rows, copy, is_null
+from twinserve_kernels.cpu.simd import LANES, load_part, store_part
 
 
 class PagedCache(NamedTuple):

@@ -46,7 +46,7 @@ def multiply_strip(
     first_output = strip % weights.strips * strip_outputs
     end_output = min(first_output + strip_outputs, weights.outputs)
 
-    # One tile is bound by memory, and prefetches just ahead of itself. Several are bound by
+    # A single tile is bound by memory, and prefetches just ahead of itself. Several are bound by
     # arithmetic, and each prefetches a share of the next strip.
     tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
     ahead_step = (LANES * (2 if weights.bf16 else 4) + tiles - 1) // tiles

@@ -70,6 +70,22 @@ def no_ints(_):
 
 
 @intrinsic
+def copy(_, target, source, count):
+    def emit(context, builder, signature, args):
+        cgutils.raw_memcpy(builder, *args, itemsize=4)
+
+    return types.void(FLOATS, FLOATS, types.int64), emit
+
+
+@intrinsic
+def clear(_, target, count):
+    def emit(context, builder, signature, args):
+        cgutils.memset(builder, args[0], builder.mul(args[1], I64(4)), 0)
+
+    return types.void(FLOATS, types.int64), emit
+
+
+@intrinsic
 def _advance(_, base, count):
     def emit(context, builder, signature, args):
         if base != ROWS:

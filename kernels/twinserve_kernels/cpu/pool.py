@@ -13,7 +13,6 @@ from array import array
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -52,8 +51,9 @@ class ThreadPool:
     def __init__(self, threads: int, addresses: Mapping[Kernel, int]) -> None:
         entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)  # releases the GIL
         self._lead = entry(addresses[lead])
-        self._shared = torch.zeros(_RANGES + threads * _SPACING, dtype=torch.int64, device="cpu")
-        self._arguments = array("q", [self._shared.data_ptr(), threads, 0, 0])
+        # Not a tensor: torch aborts if a daemon thread is inside it as the interpreter exits.
+        self._shared = array("q", [0] * (_RANGES + threads * _SPACING))
+        self._arguments = array("q", [self._shared.buffer_info()[0], threads, 0, 0])
         self._lock = threading.Lock()
         self._alarms = [threading.Event() for _ in range(1, threads)]
         closed = threading.Event()
@@ -75,12 +75,12 @@ class ThreadPool:
 def _help(
     assist: Callable[[int, int], None],
     thread: int,
-    shared: torch.Tensor,
+    shared: "array[int]",
     threads: int,
     alarm: threading.Event,
     closed: threading.Event,
 ) -> None:
-    arguments = array("q", [shared.data_ptr(), threads])
+    arguments = array("q", [shared.buffer_info()[0], threads])
     while not closed.is_set():
         alarm.wait()
         alarm.clear()

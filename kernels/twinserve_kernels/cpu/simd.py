@@ -40,10 +40,10 @@ def constant_lanes(values):
     return ir.VectorType(I32, len(values))(values)
 
 
-def emit_splat(builder, scalar, lanes=LANES):
-    empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
+def emit_splat(builder, scalar):
+    empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
     first = builder.insert_element(empty, scalar, I32(0))
-    return builder.shuffle_vector(first, empty, constant_lanes([0] * lanes))
+    return builder.shuffle_vector(first, empty, constant_lanes([0] * LANES))
 
 
 def emit_fma(builder, a, b, c):
@@ -162,23 +162,52 @@ def store(_, pointer, vector):
     return types.void(FLOATS, _VECTOR), lambda _, builder, __, args: emit_store(builder, *args)
 
 
-def _emit_copy(builder, target, source, count):
-    size = builder.mul(count, I64(4))
-    not_volatile = cgutils.false_bit
-    call_function(
-        builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), target, source, size, not_volatile
-    )
-
-
 def _emit_lanes_below(builder, count):
     limit = emit_splat(builder, builder.trunc(count, I32))
     return builder.icmp_signed("<", constant_lanes(range(LANES)), limit)
 
 
 @intrinsic
-def copy(_, target, source, count):
-    signature = types.void(FLOATS, FLOATS, types.int64)
-    return signature, lambda _, builder, __, args: _emit_copy(builder, *args)
+def store_column(_, pointer, vector):
+    """Stores down a column of a matrix whose rows are vectors."""
+
+    def emit(context, builder, signature, args):
+        for lane in range(LANES):
+            target = builder.gep(args[0], [I64(lane * LANES)])
+            builder.store(builder.extract_element(args[1], I32(lane)), target)
+
+    return types.void(FLOATS, _VECTOR), emit
+
+
+@intrinsic
+def load_four_columns(_, pointer, stride):
+    """The first four columns of 16 rows that are `stride` apart, as four vectors."""
+
+    def emit(context, builder, signature, args):
+        def row(index):
+            start = builder.gep(args[0], [builder.mul(args[1], I64(index))])
+            return emit_load(builder, start, ir.VectorType(F32, 4))
+
+        def join(a, b):
+            return builder.shuffle_vector(a, b, constant_lanes(range(2 * a.type.count)))
+
+        def interleave(a, b, *order):
+            # Within each group of four lanes, which is the cheap kind of shuffle everywhere.
+            return builder.shuffle_vector(
+                a, b, constant_lanes(group + i for group in range(0, LANES, 4) for i in order)
+            )
+
+        a, b, c, d = (
+            join(join(row(i), row(i + 4)), join(row(i + 8), row(i + 12))) for i in range(4)
+        )
+        columns = []
+        for i in (0, 2):
+            order = i, LANES + i, i + 1, LANES + i + 1
+            top, bottom = interleave(a, b, *order), interleave(c, d, *order)
+            columns += (interleave(top, bottom, j, j + 1, LANES + j, LANES + j + 1) for j in (0, 2))
+        return cgutils.pack_array(builder, columns)
+
+    return types.UniTuple(_VECTOR, 4)(FLOATS, types.int64), emit
 
 
 @intrinsic

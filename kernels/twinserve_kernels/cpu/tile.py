@@ -32,7 +32,6 @@ TILE_ROWS = 6
 
 # Vectors of sums that fit in registers beside the weights of several panels.
 _ACCUMULATORS = 24 if "+avx512f" in CPU_FEATURES else 4
-_UNROLL = 2
 
 
 @dataclass(frozen=True)
@@ -40,13 +39,11 @@ class Tile:
     panels: int = 1
     bf16: bool = False
     transposed: bool = False
-    max_rows: int = TILE_ROWS
-    lanes: int = LANES  # with fewer, only the first columns of an fp32 panel are computed
 
     def build(self):
         """Returns `multiply(rows, first, count, depth, panels, out, ahead, ahead_step)`.
 
-        For r below `count`, which is 1 to `max_rows`, it sets
+        For r below `count`, which is 1 to TILE_ROWS, it sets
 
             out[r, p, :] = sum over k of rows[first + r][k] * panels[p, k, :]
 
@@ -68,7 +65,7 @@ class Tile:
         return multiply
 
     def _emit(self, builder, rows, first, count, *operands):
-        for height in range(1, self.max_rows + 1):
+        for height in range(1, TILE_ROWS + 1):
             # Few rows take several panels at once, as one sum alone waits on its own latency.
             width = self.panels
             while width > 1 and height * width > _ACCUMULATORS:
@@ -90,7 +87,7 @@ class Tile:
         offsets = [builder.mul(column, builder.mul(depth, I64(step_bytes))) for column in columns]
         panels, ahead = (builder.bitcast(p, I8.as_pointer()) for p in (panels, ahead))
         row_starts = [] if self.transposed else [builder.load(at(rows, r)) for r in indices]
-        zeros = ir.VectorType(F32, self.lanes)(None)
+        zeros = ir.VectorType(F32, LANES)(None)
         sums = [[cgutils.alloca_once_value(builder, zeros) for _ in columns] for _ in indices]
 
         def accumulate(k):
@@ -101,21 +98,23 @@ class Tile:
             else:
                 factors = [at(start, k) for start in row_starts]
             for factor, row_sums in zip(factors, sums, strict=True):
-                x = emit_splat(builder, builder.load(factor), self.lanes)
+                x = emit_splat(builder, builder.load(factor))
                 for weight, total in zip(weights, row_sums, strict=True):
                     builder.store(emit_fma(builder, x, weight, builder.load(total)), total)
 
-        with cgutils.for_range(builder, builder.udiv(depth, I64(_UNROLL))) as loop:
-            k = builder.mul(loop.index, I64(_UNROLL))
-            for step in range(_UNROLL):
-                position = builder.add(k, I64(step))
-                if step * step_bytes % CACHE_LINE == 0:
-                    for offset in offsets:
-                        distance = builder.mul(position, ahead_step)
-                        emit_prefetch(builder, at(at(ahead, offset), distance))
-                accumulate(position)
-        with builder.if_then(builder.trunc(depth, ir.IntType(1))):
-            accumulate(builder.sub(depth, I64(1)))
+        # A turn of the loop takes one cache line of each panel: one step in fp32, two in bf16.
+        steps = CACHE_LINE // step_bytes
+        with cgutils.for_range(builder, builder.udiv(depth, I64(steps))) as loop:
+            k = builder.mul(loop.index, I64(steps))
+            for offset in offsets:
+                emit_prefetch(builder, at(at(ahead, offset), builder.mul(k, ahead_step)))
+            for step in range(steps):
+                accumulate(builder.add(k, I64(step)))
+            loop_body = builder.block
+        _forbid_unrolling(loop_body.terminator)
+        if self.bf16:
+            with builder.if_then(builder.trunc(depth, ir.IntType(1))):
+                accumulate(builder.sub(depth, I64(1)))
 
         for r, row_sums in enumerate(sums):
             for column, total in zip(columns, row_sums, strict=True):
@@ -123,7 +122,7 @@ class Tile:
                 emit_store(builder, target, builder.load(total))
 
     def _load(self, builder, address):
-        vector_type = ir.VectorType(F32, self.lanes)
+        vector_type = ir.VectorType(F32, LANES)
         if not self.bf16:
             return emit_load(builder, address, vector_type)
         half = LANES // 2
@@ -132,3 +131,13 @@ class Tile:
         high = builder.and_(pairs, constant_lanes([-1 << 16] * half))
         both = builder.shuffle_vector(low, high, constant_lanes(range(LANES)))
         return builder.bitcast(both, vector_type)
+
+
+def _forbid_unrolling(back_edge):
+    """Unrolled further, a tile gains nothing and LLVM spills its sums."""
+    module = back_edge.module
+    option = module.add_metadata(["llvm.loop.unroll.disable"])
+    # A loop's metadata must start with a reference to itself.
+    loop = ir.values.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = (loop, option)
+    back_edge.set_metadata("llvm.loop", loop)
