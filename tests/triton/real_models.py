@@ -12,21 +12,18 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu.models import write_config
-from twinserve_engine.boundaries.forward import forward
-from twinserve_engine.boundaries.plan import build_plan, declare_stages
 from twinserve_engine.cache.layout import CacheLayout
-from twinserve_engine.layers.block import Weights
-from twinserve_engine.models.config import ModelConfig
+from twinserve_engine.layers.block import Rows
 from twinserve_engine.models.families import read_model_config
 from twinserve_engine.models.model import Model
+from twinserve_engine.moe.dispatch import dispatch_nothing
+from twinserve_engine.ranks.topology import Topology
 from twinserve_kernels.batch import PAGE_SIZE, Batch, Span
 from twinserve_kernels.parameters import MAX_TOP_LOGPROBS, SamplingRows
 from twinserve_kernels.triton.backend import TritonKernels
 
 META = torch.device("meta")
 CONTEXT, PAGES, SLOTS = 131_072, 2**18, 2_048
-
-
 MODELS = ["ling-3.0-tiny", "kimi-linear-48b", "qwen3-30b-a3b"]
 
 
@@ -69,19 +66,22 @@ def _floats(*shape):
     return torch.empty(shape, device=META)
 
 
-@dataclasses.dataclass
 class _MetaWeights:
-    config: ModelConfig
+    def __init__(self, config):
+        self.shapes = config.shapes
 
-    def read(self, name):
-        return torch.empty(self.config.shapes[name], dtype=torch.bfloat16, device=META)
+    def read(self, name, cut):
+        return torch.empty(self.shapes[name], dtype=torch.bfloat16, device=META)[cut]
 
 
 class MetaModel:
     def __init__(self, config, launch):
         self._config = config
         self._kernels = kernels = TritonKernels(META, torch.bfloat16, launch)
-        self._model = Model(config, Weights(_MetaWeights(config), kernels), positions=1)
+        source = _MetaWeights(config)
+        self._model = Model(
+            config, source, kernels, Topology(), dispatch_nothing, 1, lambda _: None
+        )
         layout = CacheLayout.of(config, torch.bfloat16)
         self._kv = kernels.new_kv_cache(8, PAGES, layout.kv.heads, layout.kv.width)
         states = (
@@ -113,5 +113,9 @@ class MetaModel:
         page_table = _ints(SLOTS, CONTEXT // PAGE_SIZE)
         batch = Batch(by_row, by_row, by_row, starts, _ints(1), page_table, spans)
         batch = self._kernels.prepare(batch)
-        plan = build_plan(declare_stages(self._config), feeds_head=True)
-        return forward(plan, self._model, self._caches, batch), batch
+        model, residual = self._model, self._model.embed(batch)
+        x = self._kernels.norm(residual, model.norms[0], batch)
+        for stage, cache in enumerate(self._caches):
+            x = model.run_stage(stage, x, Rows(batch, None, [rows]), cache)
+            x = self._kernels.add_norm(residual, x, 1.0, model.norms[stage + 1], batch)
+        return x, batch
