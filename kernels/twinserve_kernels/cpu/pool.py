@@ -35,10 +35,10 @@ _FUNCTION, _UNITS, _LIVE_UNITS, _TASKS_PER_UNIT, _LENGTH, _ARGUMENTS = range(6)
 _SPACING = 16
 _LAUNCH, _LAUNCH_COUNT, _UNFINISHED, _RUNNING, _RANGES = range(0, 5 * _SPACING, _SPACING)
 
-# A wait spins for a few microseconds, then offers its core to other processes at every turn.
+# A wait spins for some tens of microseconds, then offers its core to other processes at every turn.
 # A helper that finds no work for a few milliseconds, longer than the gap between steps, sleeps.
-_SPINS = 200
-_TURNS_BEFORE_SLEEP = 5000
+_SPINS = 1500
+_TURNS_BEFORE_SLEEP = 6000
 
 
 def launch_words(
