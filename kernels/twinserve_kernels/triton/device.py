@@ -38,6 +38,9 @@ class GraphRecorder:
     def __init__(self, device: torch.device) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
+        # No graph is ever destroyed. torch may refuse a pool whose last graph has gone, and the
+        # garbage collector could destroy one in the middle of another's capture, which is an error.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         # A real run compiles the kernels and gives cuBLAS its workspace for this stream, neither
@@ -47,6 +50,7 @@ class GraphRecorder:
             step()
         torch.cuda.current_stream().wait_stream(self._stream)
         graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         # In the default mode, another thread's wait on an event would invalidate the capture.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             step()

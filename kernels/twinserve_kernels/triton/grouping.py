@@ -48,7 +48,7 @@ def group_by_expert(
         ROWS=tile_rows,
         BLOCK=block,
         num_warps=warps,
-        **register_budget(launch.gpu, 64),
+        **register_budget(launch.gpu, 128),
     )
     return tiles
 
