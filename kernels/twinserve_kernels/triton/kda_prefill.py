@@ -13,7 +13,7 @@ A chunk that starts from state S writes the values U, gives the outputs O, and l
                                  Q  = q * D(start, i]       K = k * D(i, end]
 
 `kda_chunk_terms` finds all that does not depend on S, for every chunk at once. `kda_scan` then
-carries S along each sequence with four products per chunk, and `kda_output_norm` finishes O.
+carries S along each sequence with a few products per chunk, and `kda_output_norm` finishes O.
 """
 
 import functools
@@ -37,14 +37,14 @@ CHUNK = tl.constexpr(2**_LEVELS.value)
 
 # A token's terms for one head are its rows of these four, each BLOCK wide, then its row of M.
 _U0, _W, _Q, _K, _M = (tl.constexpr(place) for place in range(5))
-# Places in `token_masks`. The last two are followed by one mask per further level.
+# Places in `token_masks`. The last two each begin a run of one mask per level.
 _IDENTITY, _FROM_START, _TO_END, _TO_SEAM = (tl.constexpr(place) for place in range(4))
 _NEW_PAIRS = tl.constexpr(_TO_SEAM.value + _LEVELS.value)
 
 
 @functools.cache
 def token_masks() -> np.ndarray:
-    """[masks, CHUNK, CHUNK] of 0 and 1. Loading one takes a tenth of the work of computing it."""
+    """[masks, CHUNK, CHUNK] of 0 and 1. Loading one is far cheaper than computing it."""
     i, j = np.indices((CHUNK.value, CHUNK.value))
     sizes = [2**level for level in range(_LEVELS.value)]
     # The first token of the later one of the two blocks that merge around token i.
