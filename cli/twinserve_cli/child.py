@@ -11,7 +11,7 @@ import threading
 import traceback
 
 from twinserve_common.errors import StartupError
-from twinserve_common.settings import Parallelism, WorkerSettings
+from twinserve_common.settings import WorkerSettings
 
 
 def main() -> None:
@@ -25,11 +25,11 @@ def main() -> None:
         print(json.dumps(message), file=reports)
 
     import uvloop
+    from pydantic import TypeAdapter
 
     from twinserve_cli.worker import run_worker
 
-    values = orders["settings"]
-    settings = WorkerSettings(**values | {"parallelism": Parallelism(**values["parallelism"])})
+    settings = TypeAdapter(WorkerSettings).validate_python(orders["settings"])
     try:
         uvloop.run(
             run_worker(

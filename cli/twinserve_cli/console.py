@@ -28,11 +28,14 @@ class StartupDisplay:
     def close(self) -> None:
         self._status.stop()
 
-    def announce(self, url: str, grpc_address: str, route: str, body: dict[str, object]) -> None:
+    def announce(
+        self, url: str, grpc_address: str, route: str, body: dict[str, object], needs_key: bool
+    ) -> None:
+        key = '-H "Authorization: Bearer $TWINSERVE_API_KEY" ' if needs_key else ""
         self.close()
         print(
             f"Ready in {time.monotonic() - self._started:.0f} s at {url} (gRPC: {grpc_address})\n"
-            f"curl {url}{route} -H 'Content-Type: application/json' "
+            f"curl {url}{route} {key}-H 'Content-Type: application/json' "
             f"-d {shlex.quote(json.dumps(body))}",
             flush=True,
         )

@@ -48,8 +48,13 @@ async def _serve(
     addresses = await asyncio.gather(*(worker.wait_until_ready(display.show) for worker in workers))
     await gateway.start(addresses)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway_settings.host, gateway_settings.host)
-    url = f"http://{join_address(host, gateway.port)}"
-    display.announce(url, join_address(host, gateway.grpc_port), *_example_request(gateway))
+    url = f"{'https' if gateway_settings.tls_cert else 'http'}://{join_address(host, gateway.port)}"
+    display.announce(
+        url,
+        join_address(host, gateway.grpc_port),
+        *_example_request(gateway),
+        needs_key=bool(gateway_settings.api_key),
+    )
     return await next(asyncio.as_completed([worker.wait_for_exit() for worker in workers]))
 
 

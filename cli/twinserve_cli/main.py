@@ -1,15 +1,15 @@
 """The `twinserve` command. A service is imported only inside the command that runs it."""
 
 import os
+import secrets
 import sys
 
 import typer
 import uvloop
 
 from twinserve_cli import options
-from twinserve_cli.options import ROLES, Flags, settings_from, takes, worker_settings
+from twinserve_cli.options import ROLES, Flags, gateway_settings, takes, worker_settings
 from twinserve_common.errors import StartupError
-from twinserve_common.settings import GatewaySettings
 
 app = typer.Typer(
     help="Serve language models with prefill and decode on separate tiers. "
@@ -28,7 +28,15 @@ def quieten_grpc() -> None:
 
 
 @app.command()
-@takes(options.LOCAL_WORKERS, options.GATEWAY, *_WORKER, options.TIER_PARALLELISM)
+@takes(
+    options.LOCAL_WORKERS,
+    options.GATEWAY,
+    options.ACCESS,
+    options.EXPOSURE,
+    options.CLUSTER_SECURITY,
+    *_WORKER,
+    options.TIER_PARALLELISM,
+)
 def serve(flags: Flags) -> None:
     """Run the gateway and both tiers on this machine.
 
@@ -37,6 +45,8 @@ def serve(flags: Flags) -> None:
     from twinserve_cli.launcher import run_locally
     from twinserve_cli.processes import WorkerSpec
 
+    # Other users of this machine can reach the workers' loopback ports too.
+    flags = {**flags, "cluster_token": flags["cluster_token"] or secrets.token_urlsafe()}
     tiers = {role: worker_settings(flags, role) for role in ROLES}
     workers = [WorkerSpec("worker", "embedded", tiers["decode"])]
     if any(flags[role] for role in ROLES) or tiers["prefill"] != tiers["decode"]:
@@ -45,7 +55,7 @@ def serve(flags: Flags) -> None:
             for role in ROLES
             for index in range(flags[role] or 1)
         ]
-    if failure := uvloop.run(run_locally(settings_from(GatewaySettings, flags), workers)):
+    if failure := uvloop.run(run_locally(gateway_settings(flags), workers)):
         raise StartupError(failure)
 
 

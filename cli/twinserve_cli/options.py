@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
-from twinserve_common.settings import GatewaySettings, Parallelism, WorkerSettings
+from twinserve_common.settings import ClusterSecurity, GatewaySettings, Parallelism, WorkerSettings
 
-_Settings = TypeVar("_Settings", GatewaySettings, WorkerSettings, Parallelism)
+_Settings = TypeVar("_Settings", ClusterSecurity, GatewaySettings, WorkerSettings, Parallelism)
 Flags = Mapping[str, Any]
 ROLES = "prefill", "decode"
 
@@ -77,6 +77,23 @@ GATEWAY = _group(
     _port("grpc_port", "The public gRPC port"),
     Flag("served_model_name", str, "The name that clients use, if not MODEL."),
 )
+ACCESS = _group(
+    "Security",
+    Flag("api_key", list[str], "A key that clients must send. Repeat it for several."),
+    Flag("admin_key", str, "The key for the admin routes."),
+    Flag("tls_cert", str, "A PEM certificate chain, to serve clients over TLS."),
+    Flag("tls_key", str, "Its private key."),
+)
+EXPOSURE = _group(
+    "Security", Flag("allow_unauthenticated", bool, "Listen beyond loopback with no key or token.")
+)
+CLUSTER_SECURITY = _group(
+    "Security",
+    Flag("cluster_token", str, "The secret that the gateways and workers share."),
+    Flag("cluster_tls_cert", str, "A PEM certificate for mutual TLS between tiers."),
+    Flag("cluster_tls_key", str, "Its private key."),
+    Flag("cluster_tls_ca", str, "The authority that signed every tier's certificate."),
+)
 SOURCE = _group("Model", Flag("revision", str, "A branch or commit on the hub."))
 MODEL = _group(
     "Model",
@@ -94,6 +111,7 @@ CAPACITY = _group(
     _count("max_total_tokens", "Tokens in each worker's KV cache."),
     Flag("mem_fraction_static", float, "The share of free memory to use.", 0.01, 1),
     _count("cuda_graph_max_bs", "The largest decode batch to capture."),
+    Flag("disable_prefix_cache", bool, "Compute every prompt in full."),
 )
 PARALLELISM = _group(
     "Parallelism",
@@ -159,6 +177,11 @@ def settings_from(kind: type[_Settings], flags: Flags) -> _Settings:
     return kind(**{field.name: flags[field.name] for field in fields(kind) if field.name in flags})
 
 
+def gateway_settings(flags: Flags) -> GatewaySettings:
+    cluster = settings_from(ClusterSecurity, flags)
+    return replace(settings_from(GatewaySettings, flags), cluster=cluster)
+
+
 def worker_settings(flags: Flags, role: str) -> WorkerSettings:
     """A flag with the role as its prefix wins over the plain one."""
     for_role = {
@@ -167,4 +190,8 @@ def worker_settings(flags: Flags, role: str) -> WorkerSettings:
         if name.startswith(f"{role}_") and value is not None
     }
     parallelism = settings_from(Parallelism, {**flags, **for_role})
-    return replace(settings_from(WorkerSettings, flags), parallelism=parallelism)
+    return replace(
+        settings_from(WorkerSettings, flags),
+        parallelism=parallelism,
+        cluster=settings_from(ClusterSecurity, flags),
+    )

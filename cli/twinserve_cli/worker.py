@@ -8,6 +8,7 @@ from functools import partial
 from twinserve.v1 import worker_pb2_grpc
 from twinserve_cli.embedded import embed_tiers
 from twinserve_common.rpc import add_health_and_reflection, new_server
+from twinserve_common.security import ClusterCredentials
 from twinserve_common.settings import WorkerSettings
 from twinserve_decode.runner import DecodeRunner
 from twinserve_decode.servicer import DecodeServicer
@@ -31,6 +32,7 @@ async def run_worker(
 
     Ranks other than the first have no port: they do as it orders.
     """
+    credentials = ClusterCredentials(settings.cluster)
     loaded = load_model(settings, on_progress, partial(_rehearse, role, settings))
     engine = EngineLoop()
     tiers = _build_tiers(role, loaded, settings, engine)
@@ -41,12 +43,14 @@ async def run_worker(
         on_ready(0)
         return loaded.world.follow()
     loaded.world.lead()
-    server, port = new_server("127.0.0.1", 0)
+    server, port = new_server("127.0.0.1", 0, credentials.interceptors, credentials.server_tls)
     worker_pb2_grpc.add_WorkerServicer_to_server(WorkerServicer(loaded, tiers), server)
     services = ["twinserve.v1.Worker"]
     for tier in tiers:
         if isinstance(tier, PrefillTier):
-            prefill = PrefillServicer(loaded, engine, tier.scheduler)
+            prefill = PrefillServicer(
+                loaded, engine, tier.scheduler, not settings.disable_prefix_cache
+            )
             worker_pb2_grpc.add_PrefillServicer_to_server(prefill, server)
             services.append("twinserve.v1.Prefill")
         else:
@@ -89,5 +93,11 @@ def _build_tiers(
     if role == "prefill":
         return (PrefillTier(loaded, settings),)
     if role == "decode":
-        return (DecodeTier(loaded, settings, GrpcTransport(loaded, engine)),)
+        return (
+            DecodeTier(
+                loaded,
+                settings,
+                GrpcTransport(loaded, engine, ClusterCredentials(settings.cluster)),
+            ),
+        )
     return embed_tiers(loaded, settings)

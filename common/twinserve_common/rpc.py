@@ -1,12 +1,13 @@
 """gRPC servers and channels, set up the same way in every process."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from twinserve_common.errors import StartupError
+from twinserve_common.security import CLUSTER_NAME, ClusterCredentials
 
 MAX_MESSAGE_BYTES = 64 << 20
 
@@ -20,18 +21,34 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    # Workers are reached directly, whatever proxy the environment names for downloads.
-    options = ("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 1000)
-    return grpc.aio.insecure_channel(address, (*_OPTIONS, *options))
+def open_channel(address: str, credentials: ClusterCredentials) -> grpc.aio.Channel:
+    """To a worker. Each call on it must pass `credentials.metadata`."""
+    options = (
+        *_OPTIONS,
+        # Workers are reached directly, whatever proxy the environment names for downloads.
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+    )
+    if credentials.channel_tls is None:
+        return grpc.aio.insecure_channel(address, options)
+    name = "grpc.ssl_target_name_override", CLUSTER_NAME
+    return grpc.aio.secure_channel(address, credentials.channel_tls, (*options, name))
 
 
-def new_server(host: str, port: int) -> tuple[grpc.aio.Server, int]:
+def new_server(
+    host: str,
+    port: int,
+    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+    tls: grpc.ServerCredentials | None = None,
+) -> tuple[grpc.aio.Server, int]:
     """A server that is bound but not started, and its port. Port 0 picks a free one."""
     # With SO_REUSEPORT, gRPC's default, a second server would silently take half the calls.
-    server = grpc.aio.server(options=(*_OPTIONS, ("grpc.so_reuseport", 0)))
+    options = *_OPTIONS, ("grpc.so_reuseport", 0)
+    server = grpc.aio.server(options=options, interceptors=interceptors)
     try:
-        return server, server.add_insecure_port(join_address(host, port))
+        if tls is None:
+            return server, server.add_insecure_port(join_address(host, port))
+        return server, server.add_secure_port(join_address(host, port), tls)
     except RuntimeError as error:
         raise StartupError(
             f"cannot listen for gRPC on {join_address(host, port)}; is the port in use?"

@@ -1,6 +1,15 @@
 """What the command line hands to each kind of process. None means: choose for this machine."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ClusterSecurity:
+    cluster_token: str | None = field(default=None, repr=False)
+    cluster_tls_cert: str | None = None
+    cluster_tls_key: str | None = None
+    cluster_tls_ca: str | None = None
 
 
 @dataclass(frozen=True)
@@ -11,6 +20,12 @@ class GatewaySettings:
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 50051
+    api_key: Sequence[str] | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+    allow_unauthenticated: bool = False
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    cluster: ClusterSecurity = ClusterSecurity()
 
 
 @dataclass(frozen=True)
@@ -39,6 +54,8 @@ class WorkerSettings:
     max_total_tokens: int | None = None
     mem_fraction_static: float | None = None
     cuda_graph_max_bs: int | None = None
+    disable_prefix_cache: bool = False
+    cluster: ClusterSecurity = ClusterSecurity()
     parallelism: Parallelism = Parallelism()
     rank_timeout: float = 60.0
     enable_fused_all_reduce: bool = False

@@ -100,9 +100,10 @@ class DecodeScheduler:
         while self._waiting:
             request = next(iter(self._waiting.values()))
             known = len(request.token_ids)
-            lease = self._allocator.lease(ROLE, known, leave_room_to_grow=True)
-            if lease is None:
+            replicas = self._allocator.replicas_with_room(known, leave_room_to_grow=True)
+            if not replicas:
                 return
+            lease = self._allocator.lease(ROLE, known, replicas[0])
             del self._waiting[request.request_id]
             active = _Active(request, lease, position=known - 1, fetching=known > 1)
             self._active[request.request_id] = active

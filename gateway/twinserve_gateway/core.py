@@ -4,15 +4,17 @@ import asyncio
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
-from twinserve.v1.worker_pb2 import AddRequest, TokenChoice
+from twinserve.v1.worker_pb2 import AddRequest, RunRequest, TokenChoice
 from twinserve_common.tokenizer.base import Tokenizer
+from twinserve_gateway.access import Access
 from twinserve_gateway.detokenizer import Detokenizer
 from twinserve_gateway.errors import InvalidRequestError, UnknownModelError
 from twinserve_gateway.generation import Generation
-from twinserve_gateway.relay import relay
+from twinserve_gateway.prompts import build_prompt
+from twinserve_gateway.relay import Relay
 from twinserve_gateway.request import ChatRequest, CompletionRequest, Request
 from twinserve_gateway.stop_strings import StopStrings
-from twinserve_gateway.workers import ModelLimits, WorkerPool
+from twinserve_gateway.workers import WorkerPool
 
 _DEFAULT_COMPLETION_TOKENS = 16
 # Up to about a millisecond of tokenising stays on the event loop.
@@ -20,7 +22,6 @@ _INLINE_CHARACTERS = 2048
 _INLINE_MESSAGES = 16
 # Tokenising takes a hundred times the text's size in memory, so few prompts may do it at once.
 _TOKENIZER_THREADS = 2
-_SLICE_CHARACTERS = 1 << 16
 # Below these, float32 arithmetic breaks down, and the choice is greedy in all but name.
 _MIN_TEMPERATURE = 1e-5
 _MIN_TOP_P = 1e-9
@@ -33,7 +34,9 @@ class Core:
         tokenizer: Tokenizer | None,
         eos_ids: frozenset[int],
         pool: WorkerPool,
+        access: Access,
     ) -> None:
+        self.access = access
         self.model_name = model_name
         self.tokenizer = tokenizer
         self.pool = pool
@@ -47,62 +50,36 @@ class Core:
         if model and model != self.model_name:
             raise UnknownModelError("model", f"this server has {self.model_name!r}, not {model!r}")
 
-    async def accept(self, request: CompletionRequest | ChatRequest) -> Generation:
+    async def accept(self, request: CompletionRequest | ChatRequest, tenant: bytes) -> Generation:
         """Raises whatever can be known to be wrong before a worker is called."""
         self.check_model(request.model)
         if request.stop and self.tokenizer is None:
             raise InvalidRequestError("stop", "this model has no tokenizer, so it makes no text")
         limits = self.pool.limits()
         if _is_short(request):
-            prompt = self._prompt_ids(request, limits)
+            prompt = build_prompt(request, self.tokenizer, limits)
         else:
             prompt = await asyncio.get_running_loop().run_in_executor(
-                self._threads, self._prompt_ids, request, limits
+                self._threads, build_prompt, request, self.tokenizer, limits
             )
         eos_ids = () if request.ignore_eos else self._eos_ids
         add = AddRequest(
-            token_ids=prompt,
-            prompt_length=len(prompt),
-            max_tokens=_max_tokens(request, len(prompt), limits.context_length),
+            token_ids=prompt.token_ids,
+            prompt_length=len(prompt.token_ids),
+            max_tokens=_max_tokens(request, len(prompt.token_ids), limits.context_length),
             stop_token_ids=sorted(i for i in eos_ids if 0 <= i < limits.vocab_size),
             choice=_token_choice(request, limits.vocab_size),
+        )
+        run = RunRequest(
+            cache_salt=tenant + request.cache_salt.encode(), resume_offsets=prompt.resume_offsets
         )
         # With a tier known to be down, refuse while the front can still send a status.
         self.pool.pick()
         return Generation(
-            relay(self.pool, add),
-            len(prompt),
+            Relay(self.pool, add, run),
+            len(prompt.token_ids),
             Detokenizer(self.tokenizer, starts_text=isinstance(request, ChatRequest)),
             StopStrings(request.stop),
-        )
-
-    def _prompt_ids(
-        self, request: CompletionRequest | ChatRequest, limits: ModelLimits
-    ) -> list[int]:
-        try:
-            token_ids = self._tokenize(request, limits.context_length)
-            _check_prompt(token_ids, limits)
-        except ValueError as error:
-            field = "messages" if isinstance(request, ChatRequest) else "prompt"
-            raise InvalidRequestError(field, str(error)) from error
-        return token_ids
-
-    def _tokenize(self, request: CompletionRequest | ChatRequest, context_length: int) -> list[int]:
-        if isinstance(request, CompletionRequest) and isinstance(request.prompt, list):
-            return request.prompt
-        if self.tokenizer is None:
-            raise ValueError("this model has no tokenizer; send a prompt of token ids")
-        if isinstance(request, CompletionRequest):
-            text = str(request.prompt)
-        elif self.tokenizer.chat_template is None:
-            raise ValueError("this model has no chat template; send a prompt to complete")
-        else:
-            text = self.tokenizer.render_chat(m.for_template() for m in request.messages)
-        if len(text) > _SLICE_CHARACTERS:
-            _refuse_if_far_too_long(text, self.tokenizer, context_length)
-        # A chat template writes its own BOS.
-        return self.tokenizer.encode(
-            text, add_special_tokens=isinstance(request, CompletionRequest)
         )
 
 
@@ -112,33 +89,6 @@ def _is_short(request: CompletionRequest | ChatRequest) -> bool:
     return len(request.messages) <= _INLINE_MESSAGES and (
         sum(len(m.content) + len(m.name or "") for m in request.messages) <= _INLINE_CHARACTERS
     )
-
-
-def _refuse_if_far_too_long(text: str, tokenizer: Tokenizer, context_length: int) -> None:
-    """Counts slice by slice, so that a huge text costs little. Cuts make the count inexact."""
-    count = 0
-    for start in range(0, len(text), _SLICE_CHARACTERS):
-        piece = text[start : start + _SLICE_CHARACTERS]
-        count += len(tokenizer.encode(piece, add_special_tokens=False))
-        if count > 2 * context_length:
-            raise ValueError(
-                f"{len(text)} characters cannot fit the context length of {context_length} tokens"
-            )
-
-
-def _check_prompt(token_ids: list[int], limits: ModelLimits) -> None:
-    if not token_ids:
-        raise ValueError("must hold at least one token")
-    if len(token_ids) >= limits.context_length:
-        raise ValueError(
-            f"{len(token_ids)} tokens leave no room for a reply "
-            f"in the context length of {limits.context_length}"
-        )
-    for token_id in (min(token_ids), max(token_ids)):
-        if not 0 <= token_id < limits.vocab_size:
-            raise ValueError(
-                f"token id {token_id} is outside the model's vocabulary of {limits.vocab_size}"
-            )
 
 
 def _max_tokens(request: Request, prompt_length: int, context_length: int) -> int:

@@ -17,12 +17,12 @@ def failure(reason: str) -> DecodeOutput:
 class DecodeStream:
     """Each request gets outputs until one has an ending, or until it is cancelled."""
 
-    def __init__(self, channel: grpc.aio.Channel) -> None:
+    def __init__(self, channel: grpc.aio.Channel, metadata: tuple[tuple[str, str], ...]) -> None:
         self.is_open = True
         self._receivers: dict[int, Callable[[DecodeOutput], None]] = {}
         # A call takes one write at a time. The queue also lets `add` and `cancel` never wait.
         self._commands: asyncio.Queue[DecodeCommand] = asyncio.Queue()
-        self._call = DecodeStub(channel).Generate()
+        self._call = DecodeStub(channel).Generate(metadata=metadata)
         self._tasks = [asyncio.create_task(self._write()), asyncio.create_task(self._read())]
 
     def __len__(self) -> int:

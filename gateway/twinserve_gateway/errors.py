@@ -17,3 +17,11 @@ class UnknownModelError(InvalidRequestError):
 
 class UnavailableError(GatewayError):
     """The request was sound, but the workers could not serve it."""
+
+
+class UnauthenticatedError(GatewayError):
+    pass
+
+
+class ForbiddenError(GatewayError):
+    pass

@@ -7,6 +7,7 @@ from typing import Literal
 
 from twinserve.v1.worker_pb2 import DecodeOutput
 from twinserve_gateway.detokenizer import Detokenizer
+from twinserve_gateway.relay import Relay
 from twinserve_gateway.stop_strings import StopStrings
 
 
@@ -26,17 +27,22 @@ class Generation:
 
     def __init__(
         self,
-        outputs: AsyncGenerator[list[DecodeOutput], None],
+        relay: Relay,
         prompt_tokens: int,
         detokenizer: Detokenizer,
         stop_strings: StopStrings,
     ) -> None:
         self.prompt_tokens = prompt_tokens
         self.completion_tokens = 0
-        self._outputs = outputs
+        self._relay = relay
+        self._outputs = relay.outputs()
         self._detokenizer = detokenizer
         self._stop_strings = stop_strings
         self._text_length = 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._relay.cached_tokens
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """The last one has a finish reason. Close the iterator to cancel the request."""

@@ -79,7 +79,8 @@ class _InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         try:
             request = request_type.parse(fields)
             with_logprobs = request.top_logprobs is not None
-            generation = await self._core.accept(request)
+            authorization = dict(context.invocation_metadata() or ()).get("authorization")
+            generation = await self._core.accept(request, self._core.access.tenant(authorization))
             async with aclosing(generation.deltas()) as deltas:
                 async for delta in deltas:
                     await context.write(
@@ -111,7 +112,9 @@ def _response_fields(delta: Delta, generation: Generation, with_logprobs: bool) 
     if delta.finish_reason:
         fields["finish_reason"] = f"FINISH_REASON_{delta.finish_reason.upper()}"
         fields["usage"] = pb.Usage(
-            prompt_tokens=generation.prompt_tokens, completion_tokens=generation.completion_tokens
+            prompt_tokens=generation.prompt_tokens,
+            completion_tokens=generation.completion_tokens,
+            cached_tokens=generation.cached_tokens,
         )
     return fields
 

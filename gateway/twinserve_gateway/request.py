@@ -19,6 +19,7 @@ from twinserve_gateway.errors import InvalidRequestError
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_SALT_LENGTH = 1024
 
 
 def _require_unicode(text: str) -> str:
@@ -109,6 +110,7 @@ class Request(Fields):
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     stop: list[StopString] = Field(default=[], max_length=MAX_STOP_STRINGS, fail_fast=True)
     ignore_eos: bool = False
+    cache_salt: Text = Field(default="", max_length=MAX_SALT_LENGTH)
     # None asks for no logprobs at all, and 0 for only the chosen token's.
     top_logprobs: TopCount | None = None
 

@@ -4,10 +4,14 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+import grpc
+
 from twinserve_common.model_files import fetch_metadata
 from twinserve_common.rpc import new_server
+from twinserve_common.security import ClusterCredentials, RequireKey, read_identity
 from twinserve_common.settings import GatewaySettings
 from twinserve_common.tokenizer.load import load_tokenizer, read_eos_ids
+from twinserve_gateway.access import NO_API_KEY, Access
 from twinserve_gateway.core import Core
 from twinserve_gateway.grpc_front import GrpcFront
 from twinserve_gateway.rest.front import RestFront, listen
@@ -20,9 +24,16 @@ _STOP_GRACE_S = 0.5
 class Gateway:
     def __init__(self, settings: GatewaySettings) -> None:
         """Blocks, and needs a running loop. The ports come first, so a clash is reported early."""
+        access, credentials = Access(settings), ClusterCredentials(settings.cluster)
+        identity = read_identity(settings.tls_cert, settings.tls_key, "--tls-cert and --tls-key")
         with ExitStack() as on_failure:
             listener = on_failure.enter_context(listen(settings.host, settings.port))
-            grpc_server, grpc_port = new_server(settings.host, settings.grpc_port)
+            grpc_server, grpc_port = new_server(
+                settings.host,
+                settings.grpc_port,
+                [RequireKey(access.api_keys, NO_API_KEY)] if access.api_keys else [],
+                identity and grpc.ssl_server_credentials([identity]),
+            )
             folder = fetch_metadata(settings.model, settings.revision)
             tokenizer = load_tokenizer(folder)
             eos_ids = read_eos_ids(folder, tokenizer)
@@ -34,9 +45,9 @@ class Gateway:
         self.has_tokenizer = tokenizer is not None
         self.can_chat = tokenizer is not None and tokenizer.chat_template is not None
 
-        self._pool = WorkerPool()
-        self._core = Core(self.model_name, tokenizer, eos_ids, self._pool)
-        self._rest = RestFront(listener, self._core)
+        self._pool = WorkerPool(credentials)
+        self._core = Core(self.model_name, tokenizer, eos_ids, self._pool, access)
+        self._rest = RestFront(listener, self._core, settings)
         self._grpc = GrpcFront(grpc_server, self._core)
         self._is_stopped = False
 

@@ -10,6 +10,7 @@ from twinserve.v1.worker_pb2 import DescribeRequest, DescribeResponse
 from twinserve.v1.worker_pb2_grpc import PrefillStub, WorkerStub
 from twinserve_common.errors import StartupError
 from twinserve_common.rpc import open_channel
+from twinserve_common.security import ClusterCredentials
 from twinserve_gateway.decode_stream import DecodeStream
 from twinserve_gateway.errors import UnavailableError
 
@@ -27,11 +28,12 @@ class ModelLimits:
 class Worker:
     """One worker process, and the load that this gateway has put on it."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, credentials: ClusterCredentials) -> None:
         self.address = address
+        self.metadata = credentials.metadata
         self.roles: frozenset[str] = frozenset()
         self.open_runs = 0
-        self._channel = open_channel(address)
+        self._channel = open_channel(address, credentials)
         self.prefill_stub = PrefillStub(self._channel)
         self._worker_stub = WorkerStub(self._channel)
         self._stream: DecodeStream | None = None
@@ -44,13 +46,15 @@ class Worker:
 
     def decode_stream(self) -> DecodeStream:
         if self._stream is None or not self._stream.is_open:
-            self._stream = DecodeStream(self._channel)
+            self._stream = DecodeStream(self._channel, self.metadata)
         return self._stream
 
     async def describe(self, timeout_s: float) -> DescribeResponse | None:
         """None if the worker does not answer."""
         try:
-            return await self._worker_stub.Describe(DescribeRequest(), timeout=timeout_s)
+            return await self._worker_stub.Describe(
+                DescribeRequest(), timeout=timeout_s, metadata=self.metadata
+            )
         except (grpc.aio.AioRpcError, grpc.aio.UsageError):
             return None
 
@@ -61,14 +65,15 @@ class Worker:
 
 
 class WorkerPool:
-    def __init__(self) -> None:
+    def __init__(self, credentials: ClusterCredentials) -> None:
+        self._credentials = credentials
         self._workers: list[Worker] = []
         # Set only while the pool serves.
         self._limits: ModelLimits | None = None
         self._why_not_serving = "the server is still starting"
 
     async def connect(self, addresses: Sequence[str]) -> None:
-        self._workers = [Worker(address) for address in addresses]
+        self._workers = [Worker(address, self._credentials) for address in addresses]
         descriptions = await self.describe(_FIRST_DESCRIBE_TIMEOUT_S)
         for worker in self._workers:
             if worker not in descriptions:

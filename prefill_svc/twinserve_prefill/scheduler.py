@@ -1,23 +1,32 @@
 """Decides which tokens of which prompts each prefill step computes."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from twinserve_engine.cache.allocator import Allocator, Lease
 from twinserve_engine.transport.interface import Receiver
+from twinserve_prefill.pacing import WorkModel
+from twinserve_prefill.prefix_cache import Match, PrefixCache
 
 ROLE = "prefill"
 # Short prompts overtake long ones, but the oldest always gets this share of a step.
 _OLDEST_SHARE = 0.25
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Prompt:
     token_ids: Sequence[int]
     # Called once, with None or the reason for failing.
     on_end: Callable[[str | None], object]
+    # One for each whole page before the last token, which is always computed. Empty: no caching.
+    digests: Sequence[bytes] = ()
+    # Token counts at which later prompts are expected to part from this one.
+    resume_offsets: Sequence[int] = ()
+    # Set when the request starts.
+    cached_tokens: int = 0
 
 
 @dataclass(eq=False)
@@ -26,7 +35,9 @@ class _Job:
     prompt: Prompt
     receiver: Receiver
     lease: Lease
-    computed: int = 0
+    computed: int
+    # The numbers of pages after which the state has a snapshot, or is to get one.
+    snapshots: set[int]
 
     @property
     def remaining(self) -> int:
@@ -45,24 +56,12 @@ class Chunk:
         return self.start + len(self.token_ids)
 
 
-@dataclass(frozen=True)
-class WorkModel:
-    """Counts work in tokens at position 0. Attention makes later tokens dearer."""
-
-    # The position at which a token costs double.
-    doubling_position: float = math.inf
-
-    def work(self, start: int, count: int) -> float:
-        return count * (1 + (start + count / 2) / self.doubling_position)
-
-    def tokens_within(self, start: int, wanted: int, work: float) -> int:
-        """Errs low, by pricing every token as the dearest one that could be taken."""
-        most = min(wanted, work)
-        return int(min(most, work / (1 + (start + most) / self.doubling_position)))
-
-
 class PrefillScheduler:
-    def __init__(self, allocator: Allocator, chunk_tokens: int, work_model: WorkModel) -> None:
+    def __init__(
+        self, allocator: Allocator, cache: PrefixCache, chunk_tokens: int, work_model: WorkModel
+    ) -> None:
+        self._cache = cache
+        self._page_size = allocator.page_size
         self._allocator = allocator
         self._chunk_tokens = chunk_tokens
         self._work_model = work_model
@@ -70,6 +69,8 @@ class PrefillScheduler:
         self._prompts: dict[int, Prompt] = {}
         self._receivers: dict[int, Receiver] = {}
         self._running: dict[int, _Job] = {}
+        # Waiting requests, each with the job that must first reach a position.
+        self._following: dict[int, tuple[_Job, int]] = {}
 
     @property
     def running(self) -> int:
@@ -94,8 +95,9 @@ class PrefillScheduler:
     def abort(self, request_id: int, reason: str) -> None:
         prompt = self._prompts.pop(request_id, None)
         receiver = self._receivers.pop(request_id, None)
+        self._following.pop(request_id, None)
         if job := self._running.pop(request_id, None):
-            self._allocator.release(job.lease)
+            self._release(job)
             prompt, receiver = job.prompt, job.receiver
         if receiver is not None:
             receiver.fail(reason)
@@ -121,7 +123,7 @@ class PrefillScheduler:
         def give(job: _Job, share: float, at_least: int) -> None:
             nonlocal tokens_left, work_left
             start = job.computed + counts[job]
-            wanted = min(job.remaining - counts[job], int(tokens_left * share))
+            wanted = min(self._next_cut(job) - start, int(tokens_left * share))
             count = max(at_least, self._work_model.tokens_within(start, wanted, work_left * share))
             counts[job] += count
             tokens_left -= count
@@ -147,26 +149,89 @@ class PrefillScheduler:
         """Call once the chunks' computation is queued, before anything else changes."""
         for chunk in chunks:
             job = self._running[chunk.request_id]
-            job.computed = chunk.end
+            job.computed, digests = chunk.end, job.prompt.digests
+            pages, partial = divmod(chunk.end, self._page_size)
+            filled = range(chunk.start // self._page_size, min(pages, len(digests)))
+            self._cache.add_pages(job.lease, digests, filled)
+            if not partial and pages in job.snapshots:
+                self._cache.add_snapshot(job.lease, digests[pages - 1])
             job.receiver.send(job.lease, chunk.start, chunk.end)
             if not job.remaining:
                 del self._running[chunk.request_id]
-                self._allocator.release(job.lease)
+                self._release(job)
                 job.prompt.on_end(None)
+
+    def _next_cut(self, job: _Job) -> int:
+        cuts = (pages * self._page_size for pages in job.snapshots)
+        return min((cut for cut in cuts if cut > job.computed), default=len(job.prompt.token_ids))
+
+    def _release(self, job: _Job) -> None:
+        self._cache.touch(job.lease.replica, job.prompt.digests, job.snapshots)
+        self._allocator.release(job.lease)
 
     def _admit(self) -> None:
         """Leases a whole prompt at once, so that a started request can always finish."""
         for request_id, receiver in list(self._receivers.items()):
-            if (prompt := self._prompts.get(request_id)) is None:
+            prompt = self._prompts.get(request_id)
+            if prompt is None or self._awaits_a_prefix(request_id):
                 continue
             if receiver.tokens != len(prompt.token_ids):
                 self.abort(request_id, "decode and the gateway disagree on the prompt's length")
                 continue
             if receiver.lent is not None:
-                lease: Lease | None = self._allocator.share(receiver.lent, ROLE)
-            else:
-                lease = self._allocator.lease(ROLE, receiver.tokens)
-            if lease is None:
+                replicas = [receiver.lent.replica]
+            elif not (replicas := self._allocator.replicas_with_room(receiver.tokens)):
                 return  # Later requests must not take the pages that this one waits for.
-            del self._prompts[request_id], self._receivers[request_id]
-            self._running[request_id] = _Job(request_id, prompt, receiver, lease)
+            matches = (self._cache.match(replica, prompt.digests) for replica in replicas)
+            match = max(matches, key=lambda match: match.usable)
+            if not self._follow_a_running_prompt(request_id, match, replicas):
+                self._start(request_id, match)
+
+    def _follow_a_running_prompt(self, request_id: int, match: Match, replicas: list[int]) -> bool:
+        """Waits for a running prompt that is about to cache more of this one."""
+        digests = self._prompts[request_id].digests
+        for job in self._running.values():
+            shared = _shared_pages(digests, job.prompt.digests)
+            ahead = shared * self._page_size > max(job.computed, match.usable * self._page_size)
+            if ahead and job.lease.replica in replicas and job.receiver.has_room():
+                if self._cache.needs_snapshots:
+                    job.snapshots.add(shared)
+                self._following[request_id] = job, shared * self._page_size
+                return True
+        return False
+
+    def _awaits_a_prefix(self, request_id: int) -> bool:
+        if request_id not in self._following:
+            return False
+        job, position = self._following[request_id]
+        if job.computed < position and not job.lease.released and job.receiver.has_room():
+            return True
+        del self._following[request_id]
+        return False
+
+    def _start(self, request_id: int, match: Match) -> None:
+        prompt, receiver = self._prompts.pop(request_id), self._receivers.pop(request_id)
+        allocator, digests = self._allocator, prompt.digests
+        lease = receiver.lent or allocator.lease(ROLE, receiver.tokens, match.replica)
+        # Before taking fresh pages, which may evict.
+        allocator.adopt(lease, self._cache.pages(match, digests))
+        if match.usable:
+            self._cache.restore_state(lease, digests[match.usable - 1])
+        snapshots = set()
+        if self._cache.needs_snapshots:
+            # Where it was resumed, where it parts from earlier prompts, and where later ones will.
+            hinted = (min(at // self._page_size, len(digests)) for at in prompt.resume_offsets)
+            snapshots = {match.usable, match.known, *hinted} - {0}
+            self._cache.touch(match.replica, digests[: match.usable], snapshots)
+        allocator.grow(lease, receiver.tokens)
+        if lease is receiver.lent:
+            lease = allocator.share(lease, ROLE)
+        cached = prompt.cached_tokens = match.usable * self._page_size
+        self._running[request_id] = _Job(request_id, prompt, receiver, lease, cached, snapshots)
+        if cached:
+            receiver.send(lease, 0, cached)
+
+
+def _shared_pages(first: Sequence[bytes], second: Sequence[bytes]) -> int:
+    pages = range(min(len(first), len(second)))
+    return bisect_left(pages, True, key=lambda page: first[page] != second[page])

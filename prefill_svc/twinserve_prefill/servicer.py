@@ -6,17 +6,25 @@ import grpc
 
 from twinserve.v1 import worker_pb2, worker_pb2_grpc
 from twinserve_common.mailbox import Mailbox
+from twinserve_common.prefixes import prefix_digests
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop
 from twinserve_engine.servicer import check_tokens
 from twinserve_engine.transport.grpc_sender import GrpcSender, HandoffError
+from twinserve_kernels.batch import PAGE_SIZE
 from twinserve_prefill.scheduler import PrefillScheduler, Prompt
 
 
 class PrefillServicer(worker_pb2_grpc.PrefillServicer):
     def __init__(
-        self, loaded: LoadedModel, engine: EngineLoop, scheduler: PrefillScheduler
+        self,
+        loaded: LoadedModel,
+        engine: EngineLoop,
+        scheduler: PrefillScheduler,
+        caches_prefixes: bool,
     ) -> None:
+        # Snapshots are stored in KV pages, so a model with no attention layer has room for none.
+        self._caches_prefixes = caches_prefixes and loaded.pool.layout.kv_layers > 0
         self._loaded = loaded
         self._engine = engine
         self._scheduler = scheduler
@@ -30,9 +38,10 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         outcome: Mailbox[str | None] = Mailbox()
-        self._engine.post(
-            self._scheduler.submit, request.request_id, Prompt(token_ids, outcome.put)
-        )
+        prompt = Prompt(token_ids, outcome.put, resume_offsets=list(request.resume_offsets))
+        if self._caches_prefixes:
+            prompt.digests = prefix_digests(token_ids[:-1], request.cache_salt, PAGE_SIZE)
+        self._engine.post(self._scheduler.submit, request.request_id, prompt)
         try:
             failure = await outcome.get()
         except asyncio.CancelledError:
@@ -40,7 +49,7 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
             raise
         if failure is not None:
             await context.abort(grpc.StatusCode.ABORTED, failure)
-        return worker_pb2.RunResponse()
+        return worker_pb2.RunResponse(cached_tokens=prompt.cached_tokens)
 
     async def Fetch(
         self, request: worker_pb2.FetchRequest, context: grpc.aio.ServicerContext

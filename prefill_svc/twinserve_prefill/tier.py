@@ -7,9 +7,11 @@ from collections.abc import Callable
 from twinserve_common.settings import WorkerSettings
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import LaunchedStep, TierLoad
-from twinserve_prefill.pacing import Pacer
+from twinserve_kernels.batch import PAGE_SIZE
+from twinserve_prefill.pacing import Pacer, WorkModel
+from twinserve_prefill.prefix_cache import PrefixCache
 from twinserve_prefill.runner import PrefillRunner
-from twinserve_prefill.scheduler import ROLE, PrefillScheduler, WorkModel
+from twinserve_prefill.scheduler import ROLE, PrefillScheduler
 
 
 class PrefillTier:
@@ -28,7 +30,10 @@ class PrefillTier:
         self._pacer = Pacer(device.defaults.shared_chunk_seconds)
         self._runner = PrefillRunner(loaded)
         chunk_tokens = settings.chunked_prefill_size or device.defaults.chunk_tokens
-        self.scheduler = PrefillScheduler(self._allocator, chunk_tokens, self._work_model)
+        page_bytes = PAGE_SIZE * max(loaded.pool.shard.layout.token_bytes, 1)
+        most_pages = min(loaded.capacity.pages, device.defaults.prefix_cache_bytes / page_bytes)
+        cache = PrefixCache(self._allocator, loaded.pool, int(most_pages))
+        self.scheduler = PrefillScheduler(self._allocator, cache, chunk_tokens, self._work_model)
         if device.defaults.warms_up:
             self._runner.warm_up(chunk_tokens)
 

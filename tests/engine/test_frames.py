@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import xxhash
 
 from twinserve.v1.worker_pb2 import CacheFrame, TokenRange
 from twinserve_engine.cache.layout import CacheLayout, KvPart, StatePart
@@ -12,14 +13,16 @@ from twinserve_engine.transport.grpc_sender import HandoffError
 KIMI_LINEAR = CacheLayout(torch.bfloat16, 7, KvShape(1, 576), 20, StateShape(32, 128, 3))
 
 
-def receive(parts, tokens, extra_bytes=0):
+def receive(parts, tokens, extra_bytes=0, damage=0):
     order = FrameOrder(KIMI_LINEAR, tokens)
     for part in parts:
         if isinstance(part, KvPart):
             frame = CacheFrame(kv=TokenRange(start=part.start, count=part.count))
         else:
             frame = CacheFrame(state_layer=part.layer)
-        assert order.accept(frame, KIMI_LINEAR.part_bytes(part) + extra_bytes) == part
+        data = bytes(KIMI_LINEAR.part_bytes(part) + extra_bytes)
+        frame.checksum = xxhash.xxh3_64_intdigest(data)
+        assert order.accept(frame, data[:-1] + bytes([damage])) == part
     order.check_complete()
 
 
@@ -47,3 +50,8 @@ def test_chunks_are_cut_into_small_frames_that_are_accepted():
 def test_anything_else_is_refused(parts, extra_bytes, message):
     with pytest.raises(HandoffError, match=message):
         receive(parts, 10, extra_bytes)
+
+
+def test_one_flipped_bit_is_refused():
+    with pytest.raises(HandoffError, match="checksum"):
+        receive([KvPart(0, 10)], 10, damage=1)

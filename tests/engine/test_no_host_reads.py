@@ -7,6 +7,7 @@ from twinserve_common.settings import WorkerSettings
 from twinserve_decode.request import DecodeRequest, TokenChoice
 from twinserve_decode.runner import DecodeRunner
 from twinserve_decode.scheduler import Row
+from twinserve_engine.cache.allocator import Lease
 from twinserve_engine.devices.cpu import CpuDevice
 from twinserve_engine.devices.interface import Download
 from twinserve_engine.layers.kda import Kda
@@ -29,14 +30,14 @@ class MetaDevice(CpuDevice):
 
 
 def prefill_step(loaded):
-    first, second = (loaded.pool.allocator.lease("test", 50) for _ in range(2))
+    first, second = Lease("test", 1, [1, 2]), Lease("test", 2, [3, 4])
     PrefillRunner(loaded).run([Chunk(1, first, 0, [5] * 20), Chunk(2, second, 17, [6] * 3)])
 
 
 def decode_step(loaded):
     choice = TokenChoice(temperature=0.7, top_p=0.9, top_logprobs=3)
     request = DecodeRequest(1, [5] * 10, 10, 10, frozenset(), choice, "", print)
-    rows = [Row(request, loaded.pool.allocator.lease("test", 20), 9 + n) for n in range(3)]
+    rows = [Row(request, Lease("test", 1 + n, [1 + n]), 9 + n) for n in range(3)]
     DecodeRunner(loaded, largest_graph=2).launch(rows)
 
 

@@ -1,19 +1,24 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.schedulers.states import States
+from twinserve_common.prefixes import prefix_digests
 from twinserve_decode.request import DecodeRequest, Ending, SampledToken, TokenChoice
 from twinserve_decode.scheduler import DecodeScheduler
 from twinserve_engine.cache.allocator import Allocator
 from twinserve_engine.transport.local import LocalTransport
-from twinserve_prefill.scheduler import PrefillScheduler, Prompt, WorkModel
+from twinserve_prefill.pacing import WorkModel
+from twinserve_prefill.prefix_cache import PrefixCache
+from twinserve_prefill.scheduler import PrefillScheduler, Prompt
 
 
 class Tiers:
     """Both schedulers on one allocator, with a gateway that resumes preempted requests."""
 
-    def __init__(self, pages, slots):
+    def __init__(self, pages, slots, snapshot_pages=0, most_cached=100):
         self.allocator = Allocator(pages, slots, page_size=4)
-        self.prefill = PrefillScheduler(self.allocator, 8, WorkModel())
+        cache = PrefixCache(self.allocator, States(snapshot_pages), most_cached)
+        self.prefill = PrefillScheduler(self.allocator, cache, 8, WorkModel())
         self.decode = DecodeScheduler(self.allocator, LocalTransport(self.prefill))
         self.open, self.outputs, self.preempted, self.queued_rows = {}, [], [], []
         self.next_id = 0
@@ -23,7 +28,9 @@ class Tiers:
         tokens = [0] * (prompt_length + generated)
         self.open[self.next_id] = [prompt_length, max_tokens, generated]
         if len(tokens) > 1:
-            self.prefill.submit(self.next_id, Prompt(tokens[:-1], lambda error: None))
+            digests = prefix_digests(tokens[:-2], bytes(max_tokens % 3), 4)
+            prompt = Prompt(tokens[:-1], lambda error: None, digests, [prompt_length])
+            self.prefill.submit(self.next_id, prompt)
         self.decode.add(
             DecodeRequest(
                 self.next_id,
@@ -45,9 +52,9 @@ class Tiers:
     def turn(self):
         """As on a GPU, a step is scheduled before the one before it is complete."""
         rows = self.decode.next_rows()
-        pages = [page for row in rows for page in row.lease.pages]
-        assert len(set(pages)) == len(pages) and 0 not in pages
-        assert all(row.position < 4 * len(row.lease.pages) for row in rows)
+        held = [page for row in rows for page in row.lease.pages]
+        assert 0 not in held and self.allocator.free_pages >= 0
+        assert all(held.count(row.lease.pages[row.position // 4]) == 1 for row in rows)
         self.decode.complete(self.queued_rows, [SampledToken(7, 0.0)] * len(self.queued_rows))
         self.queued_rows = rows
         self.prefill.hand_over(self.prefill.next_chunks())
@@ -78,10 +85,10 @@ requests = st.tuples(st.integers(1, 20), st.integers(1, 20))
 events = st.lists(requests | st.just("turn") | st.integers(0, 10), max_size=60)
 
 
-@given(events, st.integers(10, 16), st.integers(1, 5))
+@given(events, st.integers(10, 16), st.integers(1, 5), st.integers(0, 3), st.integers(0, 16))
 @settings(derandomize=True, deadline=None, max_examples=200)
-def test_every_request_ends_and_nothing_leaks(events, pages, slots):
-    tiers = Tiers(pages, slots)
+def test_every_request_ends_and_nothing_leaks(events, pages, slots, snapshot_pages, most_cached):
+    tiers = Tiers(pages, slots, snapshot_pages, most_cached)
     for event in events:
         if isinstance(event, tuple):
             tiers.add(*event)

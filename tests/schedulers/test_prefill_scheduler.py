@@ -1,8 +1,10 @@
 import pytest
 
+from tests.schedulers.states import States
 from twinserve_engine.cache.allocator import Allocator
-from twinserve_prefill.pacing import Pacer
-from twinserve_prefill.scheduler import PrefillScheduler, Prompt, WorkModel
+from twinserve_prefill.pacing import Pacer, WorkModel
+from twinserve_prefill.prefix_cache import PrefixCache
+from twinserve_prefill.scheduler import PrefillScheduler, Prompt
 
 
 class Remote:
@@ -23,7 +25,8 @@ class Remote:
 
 def make(pages=100, chunk=16, doubling_position=1e18):
     allocator = Allocator(pages, 8, page_size=4)
-    return PrefillScheduler(allocator, chunk, WorkModel(doubling_position)), allocator
+    cache = PrefixCache(allocator, States(), pages)
+    return PrefillScheduler(allocator, cache, chunk, WorkModel(doubling_position)), allocator
 
 
 def add(scheduler, request_id, length):

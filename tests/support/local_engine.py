@@ -3,17 +3,21 @@
 import itertools
 
 from twinserve_cli.embedded import embed_tiers
+from twinserve_common.prefixes import prefix_digests
 from twinserve_common.settings import WorkerSettings
 from twinserve_decode.request import DecodeRequest, Ending, TokenChoice
 from twinserve_engine.loading import load_model
 from twinserve_engine.loop import EngineLoop
+from twinserve_kernels.batch import PAGE_SIZE
 from twinserve_prefill.scheduler import Prompt
 
 
 class LocalEngine:
     def __init__(self, folder, device=None, **settings):
         """On the CPU back end, unless given a `Device`."""
-        settings = WorkerSettings(str(folder), **{"max_running_requests": 16, "device": "cpu"} | settings)
+        settings = WorkerSettings(
+            str(folder), **{"max_running_requests": 16, "device": "cpu"} | settings
+        )
         self.loaded = load_model(settings, device=device)
         self.decode, self.prefill = embed_tiers(self.loaded, settings)
         if not settings.rank:
@@ -21,14 +25,19 @@ class LocalEngine:
         self._loop = EngineLoop()
         self._ids = itertools.count()
 
-    def submit(self, prompt, max_tokens, **choice):
-        """Returns the list that the request's tokens will be appended to."""
+    def submit(self, prompt, max_tokens, salt=None, resume_offsets=(), **choice):
+        """Returns the list that the request's tokens will be appended to.
+
+        Only a request with a salt uses the prefix cache.
+        """
         tokens = []
 
         def attempt():
             known, request_id = prompt + [token.token_id for token in tokens], next(self._ids)
             if len(known) > 1:
-                self.prefill.scheduler.submit(request_id, Prompt(known[:-1], lambda error: None))
+                digests = () if salt is None else prefix_digests(known[:-2], salt, PAGE_SIZE)
+                self.last_prompt = Prompt(known[:-1], lambda error: None, digests, resume_offsets)
+                self.prefill.scheduler.submit(request_id, self.last_prompt)
             self.decode.scheduler.add(
                 DecodeRequest(
                     request_id=request_id,

@@ -32,10 +32,18 @@ def _token_id(token):
 
 
 class Server:
-    def __init__(self, process, url, grpc_address, curl_line):
+    def __init__(self, process, url, grpc_address, curl_line, key, verify):
         self.process, self.url, self.grpc_address = process, url, grpc_address
         self.curl_line = curl_line
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        self.http = httpx.Client(
+            base_url=url, headers={"Authorization": f"Bearer {key}"}, verify=verify, timeout=30
+        )
+        self.client = openai.OpenAI(
+            base_url=f"{url}/v1",
+            api_key=key,
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(verify=verify),
+        )
         self.model = self.client.models.list().data[0].id
 
     def complete(self, prompt, max_tokens, temperature=0, **extra):
@@ -57,7 +65,7 @@ class Server:
         )
 
     def workers(self):
-        return httpx.get(f"{self.url}/v1/workers", timeout=30).json()["data"]
+        return self.http.get("/v1/workers").json()["data"]
 
     def wait_until_idle(self):
         held = "running", "waiting", "pages_in_use", "slots_in_use"
@@ -77,7 +85,7 @@ def serve_command(model, *flags):
 
 
 @contextmanager
-def serve(model, *flags, env=None):
+def serve(model, *flags, env=None, key="none", verify=True):
     """Fails if the server logs a traceback."""
     with (
         tempfile.TemporaryFile("w+") as log,
@@ -92,7 +100,9 @@ def serve(model, *flags, env=None):
         try:
             ready = re.search(r"at (http\S+) \(gRPC: (\S+)\)", process.stdout.readline())
             assert ready, "the server did not start"
-            yield Server(process, *ready.groups(), process.stdout.readline())
+            yield (
+                server := Server(process, *ready.groups(), process.stdout.readline(), key, verify)
+            )
         finally:
             process.send_signal(signal.SIGINT)
             try:
@@ -101,4 +111,5 @@ def serve(model, *flags, env=None):
                 process.kill()
                 log.seek(0)
                 print(logged := log.read())
+        server.log = logged
         assert "Traceback" not in logged

@@ -12,6 +12,7 @@ from tests.support.local_engine import LocalEngine
 from tests.support.tiny_models import build, oracle_logprobs, random_prompt
 from tests.triton.compiling import CompilingLauncher
 from tests.triton.recording import RecordingKernels
+from twinserve_engine.cache.allocator import Lease
 from twinserve_engine.cache.layout import KvPart, StatePart
 from twinserve_engine.devices.cpu import CpuDevice
 from twinserve_engine.devices.cuda import CudaDevice
@@ -160,7 +161,7 @@ def test_no_request_needs_a_kernel_that_start_up_did_not_compile(tmp_path, model
             engine.submit([5] * length, 2)
         engine.finish()
     pool = engine.loaded.pool
-    lease = pool.allocator.lease("test", 400)
+    lease = Lease("test", 1, list(range(1, 30)))
     for part in KvPart(0, 1), KvPart(3, 256), KvPart(17, 33):
         pool.write(lease, part, pool.read(lease, part))
     assert set(device.launcher.variants) == compiled
@@ -180,7 +181,7 @@ def test_graphs_match_eager_steps_in_bf16_at_real_dimensions(tmp_path):
 def test_a_cache_survives_the_trip_through_host_buffers(eager):
     engine = open_engine(eager[0], triton_device())
     device, pool = engine.loaded.device, engine.loaded.pool
-    source, target = (pool.allocator.lease("test", 40) for _ in range(2))
+    source, target = Lease("test", 1, [4, 2, 6]), Lease("test", 2, [1, 5, 3])
     for part in KvPart(5, 30), StatePart(0):
         data = torch.randn(pool.layout.part_bytes(part) // 4).numpy().tobytes()
         pool.write(source, part, device.upload_staged(device.stage(data)))

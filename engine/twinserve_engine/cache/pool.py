@@ -1,6 +1,6 @@
 """A worker's cache as rank 0 sees it: leases, and whole parts however the heads are divided."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -30,6 +30,11 @@ class CachePool:
         self._map_everywhere = world.share("map pages", self._map)
         self._read_everywhere = world.share("read cache", self._read)
         self._write_everywhere = world.share("write cache", self._write)
+        self._save_everywhere = world.share("save state", self._on_replica(self.shard.save_state))
+        self._restore_everywhere = world.share(
+            "restore state", self._on_replica(self.shard.restore_state)
+        )
+        self.snapshot_pages = self.shard.snapshot_pages
 
     def map_pages(self, leases: Iterable[Lease]) -> None:
         """Brings the page tables up to date, in one write for all leases."""
@@ -47,6 +52,16 @@ class CachePool:
 
     def write(self, lease: Lease, part: Part, data: Tensor) -> None:
         self._write_everywhere(_locate(lease, part), data=data)
+
+    def save_state(self, lease: Lease, pages: Sequence[int]) -> None:
+        self._save_everywhere(np.array([lease.replica, lease.slot, *pages], np.int32))
+
+    def restore_state(self, lease: Lease, pages: Sequence[int]) -> None:
+        self._restore_everywhere(np.array([lease.replica, lease.slot, *pages], np.int32))
+
+    def _on_replica(self, copy: Callable[[int, np.ndarray], None]) -> Callable[[np.ndarray], None]:
+        replica = self._topology.replica
+        return lambda where: copy(int(where[1]), where[2:]) if where[0] == replica else None
 
     def _map(self, cells: np.ndarray) -> None:
         if len(own := cells[cells[:, 0] == self._topology.replica]):

@@ -60,6 +60,29 @@ class CacheShard:
             recurrent.copy_(data[: len(recurrent)])
             conv.copy_(data[len(recurrent) :])
 
+    @property
+    def snapshot_pages(self) -> int:
+        return -(-self.layout.slot_bytes // max(self.layout.token_bytes * PAGE_SIZE, 1))
+
+    def save_state(self, slot: int, pages: np.ndarray) -> None:
+        """Stores all layers' state as raw bytes in the memory of `snapshot_pages` KV pages."""
+        states = [_as_bytes(pool[:, slot]) for pool in (self._recurrent, self._conv)]
+        padding = len(pages) * PAGE_SIZE * self.layout.token_bytes - self.layout.slot_bytes
+        data = torch.cat([*states, states[0].new_zeros(padding)]).view(self._kv.dtype)
+        self._kv.index_copy_(
+            1, self._index(pages), data.view(len(self._kv), -1, *self._kv.shape[2:])
+        )
+
+    def restore_state(self, slot: int, pages: np.ndarray) -> None:
+        data = _as_bytes(self._kv.index_select(1, self._index(pages)))
+        for pool in self._recurrent, self._conv:
+            state = pool[:, slot]
+            state.copy_(data[: state.nbytes].view(pool.dtype).view(state.shape))
+            data = data[state.nbytes :]
+
+    def _index(self, pages: np.ndarray) -> Tensor:
+        return self._device.upload(pages.astype(np.int64))
+
     def _state_bytes(self, slot: int, layer: int) -> list[Tensor]:
         return [_as_bytes(pool[layer, slot]) for pool in (self._recurrent, self._conv)]
 

@@ -33,6 +33,7 @@ class CpuDevice:
         chunk_tokens=512,
         shared_chunk_seconds=0.7,
         memory_fraction=0.85,
+        prefix_cache_bytes=700e6,
         warms_up=False,
         captures_collectives=False,
     )

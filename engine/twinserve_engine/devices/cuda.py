@@ -3,6 +3,8 @@
 Host buffers come from torch's pinned allocator, which reuses one only after its copy has ended.
 """
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch import Tensor
 from twinserve_engine.devices.interface import DeviceDefaults, Download
 from twinserve_kernels.interface import Kernels
 from twinserve_kernels.triton.backend import TritonKernels
+from twinserve_kernels.triton.device import upload
 
 
 class CudaMarker:
@@ -32,6 +35,7 @@ class CudaDevice:
         chunk_tokens=8192,
         shared_chunk_seconds=0.05,
         memory_fraction=0.92,
+        prefix_cache_bytes=math.inf,
         warms_up=True,
         captures_collectives=True,
     )
@@ -57,7 +61,7 @@ class CudaDevice:
         return CudaMarker(self._compute)
 
     def upload(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).pin_memory().to(self._device, non_blocking=True)
+        return upload(array, self._device)
 
     def stage(self, data: bytes) -> Tensor:
         staged = torch.empty(len(data), dtype=torch.uint8, pin_memory=True)

@@ -15,6 +15,8 @@ class DeviceDefaults:
     # How long a chunk may hold up the streams that share its device.
     shared_chunk_seconds: float
     memory_fraction: float
+    # How much memory the prefix cache may bring into use beyond what requests have needed.
+    prefix_cache_bytes: float
     # Whether to run every kind of step at start-up, to compile kernels and to measure their memory.
     warms_up: bool
     # Whether a captured step may hold collectives and torch operations besides kernels.

@@ -4,11 +4,13 @@ import asyncio
 from concurrent.futures import Future
 
 import grpc
+import xxhash
 from torch import Tensor
 
 from twinserve.v1.worker_pb2 import CacheFrame, FetchRequest
 from twinserve.v1.worker_pb2_grpc import PrefillStub
 from twinserve_common.rpc import open_channel
+from twinserve_common.security import ClusterCredentials
 from twinserve_engine.cache.layout import CacheLayout, KvPart, Part, StatePart
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop
@@ -19,7 +21,10 @@ from twinserve_engine.transport.interface import Fetch
 class GrpcTransport:
     """The event loop receives and checks frames; the engine thread writes them between steps."""
 
-    def __init__(self, loaded: LoadedModel, engine: EngineLoop) -> None:
+    def __init__(
+        self, loaded: LoadedModel, engine: EngineLoop, credentials: ClusterCredentials
+    ) -> None:
+        self._credentials = credentials
         self._loaded = loaded
         self._engine = engine
         self._event_loop = asyncio.get_running_loop()
@@ -27,6 +32,7 @@ class GrpcTransport:
         self._open: dict[int, Future[None]] = {}  # Belongs to the engine thread.
 
     def start(self, fetch: Fetch) -> None:
+        self._loaded.pool.allocator.grow(fetch.lease, fetch.tokens)
         call = asyncio.run_coroutine_threadsafe(self._receive(fetch), self._event_loop)
         self._open[fetch.request_id] = call
 
@@ -35,15 +41,19 @@ class GrpcTransport:
 
     async def _receive(self, fetch: Fetch) -> None:
         if fetch.prefill_address not in self._stubs:
-            self._stubs[fetch.prefill_address] = PrefillStub(open_channel(fetch.prefill_address))
+            self._stubs[fetch.prefill_address] = PrefillStub(
+                open_channel(fetch.prefill_address, self._credentials)
+            )
         request = FetchRequest(request_id=fetch.request_id, tokens=fetch.tokens)
-        call = self._stubs[fetch.prefill_address].Fetch(request)
+        call = self._stubs[fetch.prefill_address].Fetch(
+            request, metadata=self._credentials.metadata
+        )
         order = FrameOrder(self._loaded.pool.layout, fetch.tokens)
         error = None
         try:
             async for frame in call:
                 data = frame.data
-                part = order.accept(frame, len(data))
+                part = order.accept(frame, data)
                 self._engine.post(self._write, fetch, part, self._loaded.device.stage(data))
             order.check_complete()
         except grpc.aio.AioRpcError as failure:
@@ -73,7 +83,7 @@ class FrameOrder:
         self._next_token = 0
         self._next_layer = 0
 
-    def accept(self, frame: CacheFrame, size: int) -> Part:
+    def accept(self, frame: CacheFrame, data: bytes) -> Part:
         part: Part
         if frame.HasField("kv"):
             part = KvPart(frame.kv.start, frame.kv.count)
@@ -85,8 +95,10 @@ class FrameOrder:
             self._next_layer += 1
         if not in_turn:
             raise HandoffError(f"prefill sent {part} out of turn")
-        if size != (expected := self._layout.part_bytes(part)):
-            raise HandoffError(f"prefill sent {size} bytes for {part}, which has {expected}")
+        if len(data) != (expected := self._layout.part_bytes(part)):
+            raise HandoffError(f"prefill sent {len(data)} bytes for {part}, which has {expected}")
+        if xxhash.xxh3_64_intdigest(data) != frame.checksum:
+            raise HandoffError(f"{part} arrived with a wrong checksum")
         return part
 
     def check_complete(self) -> None:

@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from twinserve.v1.worker_pb2 import CacheFrame, TokenRange
+import xxhash
+
+from twinserve.v1.worker_pb2 import CacheFrame
 from twinserve_common.mailbox import Mailbox
 from twinserve_engine.cache.allocator import Lease
 from twinserve_engine.cache.layout import KvPart, Part
@@ -60,10 +62,12 @@ class GrpcSender:
                 if not download.marker.reached():
                     await asyncio.to_thread(download.marker.wait)
                 data = download.array.tobytes()
+                frame = CacheFrame(data=data, checksum=xxhash.xxh3_64_intdigest(data))
                 if isinstance(part, KvPart):
-                    yield CacheFrame(kv=TokenRange(start=part.start, count=part.count), data=data)
+                    frame.kv.start, frame.kv.count = part.start, part.count
                 else:
-                    yield CacheFrame(state_layer=part.layer, data=data)
+                    frame.state_layer = part.layer
+                yield frame
             if chunk.last:
                 return
             self._engine.post(self._note_chunk_sent)

@@ -9,7 +9,10 @@ from twinserve_engine.cache.allocator import Lease
 
 @dataclass(frozen=True)
 class Fetch:
-    """Decode's order to fill `lease` with the cache of a request's first `tokens` tokens."""
+    """Decode's order to fill `lease` with the cache of a request's first `tokens` tokens.
+
+    The lease has reserved their pages, and not yet taken them.
+    """
 
     request_id: int
     prefill_address: str

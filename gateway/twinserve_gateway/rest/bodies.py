@@ -47,7 +47,6 @@ class StreamOptions(Fields):
 class Body(Request):
     harmless = frozenset(
         {
-            "cache_salt",
             "metadata",
             "parallel_tool_calls",
             "prompt_cache_key",

@@ -9,6 +9,7 @@ import uvicorn
 
 from twinserve_common.errors import StartupError
 from twinserve_common.rpc import join_address
+from twinserve_common.settings import GatewaySettings
 from twinserve_gateway.core import Core
 from twinserve_gateway.rest.routes import build_app
 
@@ -31,7 +32,7 @@ def listen(host: str, port: int) -> socket.socket:
 class RestFront:
     """Answers from the moment it is made, so probes get a 503 while the workers load."""
 
-    def __init__(self, listener: socket.socket, core: Core) -> None:
+    def __init__(self, listener: socket.socket, core: Core, settings: GatewaySettings) -> None:
         self._server = _ServerWithoutSignals(
             uvicorn.Config(
                 build_app(core),
@@ -42,6 +43,8 @@ class RestFront:
                 log_level="error",
                 access_log=False,
                 proxy_headers=False,
+                ssl_certfile=settings.tls_cert,
+                ssl_keyfile=settings.tls_key,
                 backlog=_BACKLOG,
                 timeout_keep_alive=_KEEP_ALIVE_S,
             )

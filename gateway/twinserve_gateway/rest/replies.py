@@ -9,7 +9,13 @@ from starlette.exceptions import HTTPException
 
 from twinserve.v1.worker_pb2 import DecodeOutput
 from twinserve_gateway.core import Core
-from twinserve_gateway.errors import InvalidRequestError, UnavailableError, UnknownModelError
+from twinserve_gateway.errors import (
+    ForbiddenError,
+    InvalidRequestError,
+    UnauthenticatedError,
+    UnavailableError,
+    UnknownModelError,
+)
 from twinserve_gateway.generation import Delta, Generation
 from twinserve_gateway.rest.bodies import Body
 
@@ -69,6 +75,7 @@ class Reply(ABC):
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
         }
 
     def _token_bytes(self, token_id: int) -> bytes | None:
@@ -144,6 +151,10 @@ def error_reply(error: Exception) -> tuple[int, Json]:
             status, field = 400, error.field
         case HTTPException():
             status, message = error.status_code, error.detail
+        case UnauthenticatedError():
+            status, code = 401, "invalid_api_key"
+        case ForbiddenError():
+            status = 403
         case UnavailableError():
             status = 503
         case _:

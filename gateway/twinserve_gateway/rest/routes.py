@@ -9,8 +9,12 @@ from starlette.requests import ClientDisconnect
 from twinserve_gateway.core import Core
 from twinserve_gateway.errors import GatewayError, UnavailableError
 from twinserve_gateway.rest.bodies import ChatBody, CompletionBody, read_json
+from twinserve_gateway.rest.guard import Guard
 from twinserve_gateway.rest.replies import ChatReply, CompletionReply, Reply
 from twinserve_gateway.rest.responses import GenerationResponse, error_response, json_response
+
+PROBES = frozenset({"/health"})
+ADMIN_PATHS = frozenset(f"/{verb}_expert_distribution_record" for verb in ("start", "stop", "dump"))
 
 
 def build_app(core: Core) -> FastAPI:
@@ -24,6 +28,7 @@ def build_app(core: Core) -> FastAPI:
             Exception: _refuse,
         },
     )
+    app.add_middleware(Guard, core.access, PROBES, ADMIN_PATHS)
     model = {
         "id": core.model_name,
         "object": "model",
@@ -31,18 +36,21 @@ def build_app(core: Core) -> FastAPI:
         "owned_by": "twinserve",
     }
 
-    async def generate(body: CompletionBody | ChatBody, reply_type: type[Reply]) -> Response:
-        generation = await core.accept(body)
+    async def generate(
+        request: Request, body_type: type[CompletionBody | ChatBody], reply_type: type[Reply]
+    ) -> Response:
+        body = body_type.parse(await read_json(request))
+        generation = await core.accept(body, request.scope["tenant"])
         reply = reply_type(core, body, generation)
         return GenerationResponse(generation, reply, stream=body.stream)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await generate(ChatBody.parse(await read_json(request)), ChatReply)
+        return await generate(request, ChatBody, ChatReply)
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await generate(CompletionBody.parse(await read_json(request)), CompletionReply)
+        return await generate(request, CompletionBody, CompletionReply)
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -59,6 +67,7 @@ def build_app(core: Core) -> FastAPI:
         entries = [
             {
                 "id": f"{tier.role}@{worker.address}",
+                "address": worker.address,
                 "pid": description.pid,
                 **{field.name: getattr(tier, field.name) for field in tier.DESCRIPTOR.fields},
             }

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19twinserve/v1/worker.proto\x12\x0ctwinserve.v1\"\x11\n\x0f\x44\x65scribeRequest\"r\n\x10\x44\x65scribeResponse\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12%\n\x05tiers\x18\x04 \x03(\x0b\x32\x16.twinserve.v1.TierLoad\"{\n\x08TierLoad\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x14\n\x0cpages_in_use\x18\x04 \x01(\r\x12\x14\n\x0cslots_in_use\x18\x05 \x01(\r\x12\x13\n\x0bpreemptions\x18\x06 \x01(\x04\"3\n\nRunRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\r\n\x0bRunResponse\"2\n\x0c\x46\x65tchRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"a\n\nCacheFrame\x12&\n\x02kv\x18\x01 \x01(\x0b\x32\x18.twinserve.v1.TokenRangeH\x00\x12\x15\n\x0bstate_layer\x18\x02 \x01(\rH\x00\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\x06\n\x04part\"*\n\nTokenRange\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"U\n\rDecodeCommand\x12\'\n\x03\x61\x64\x64\x18\x01 \x01(\x0b\x32\x18.twinserve.v1.AddRequestH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\x06H\x00\x42\t\n\x07\x63ommand\"\xba\x01\n\nAddRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\r\x12)\n\x06\x63hoice\x18\x06 \x01(\x0b\x32\x19.twinserve.v1.TokenChoice\x12\x17\n\x0fprefill_address\x18\x07 \x01(\t\"d\n\x0bTokenChoice\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_p\x18\x02 \x01(\x02\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x06\x12\x14\n\x0ctop_logprobs\x18\x05 \x01(\r\"9\n\nDecodeStep\x12+\n\x07outputs\x18\x01 \x03(\x0b\x32\x1a.twinserve.v1.DecodeOutput\"\xb5\x02\n\x0c\x44\x65\x63odeOutput\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x10\n\x08token_id\x18\x03 \x01(\r\x12\x0f\n\x07logprob\x18\x04 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x05 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x06 \x03(\x02\x12\x31\n\x06\x65nding\x18\x07 \x01(\x0e\x32!.twinserve.v1.DecodeOutput.Ending\x12\r\n\x05\x65rror\x18\x08 \x01(\t\"m\n\x06\x45nding\x12\x16\n\x12\x45NDING_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x45NDING_STOP\x10\x01\x12\x11\n\rENDING_LENGTH\x10\x02\x12\x14\n\x10\x45NDING_PREEMPTED\x10\x03\x12\x11\n\rENDING_FAILED\x10\x04\x32S\n\x06Worker\x12I\n\x08\x44\x65scribe\x12\x1d.twinserve.v1.DescribeRequest\x1a\x1e.twinserve.v1.DescribeResponse2\x86\x01\n\x07Prefill\x12:\n\x03Run\x12\x18.twinserve.v1.RunRequest\x1a\x19.twinserve.v1.RunResponse\x12?\n\x05\x46\x65tch\x12\x1a.twinserve.v1.FetchRequest\x1a\x18.twinserve.v1.CacheFrame0\x01\x32O\n\x06\x44\x65\x63ode\x12\x45\n\x08Generate\x12\x1b.twinserve.v1.DecodeCommand\x1a\x18.twinserve.v1.DecodeStep(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19twinserve/v1/worker.proto\x12\x0ctwinserve.v1\"\x11\n\x0f\x44\x65scribeRequest\"r\n\x10\x44\x65scribeResponse\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12%\n\x05tiers\x18\x04 \x03(\x0b\x32\x16.twinserve.v1.TierLoad\"{\n\x08TierLoad\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x14\n\x0cpages_in_use\x18\x04 \x01(\r\x12\x14\n\x0cslots_in_use\x18\x05 \x01(\r\x12\x13\n\x0bpreemptions\x18\x06 \x01(\x04\"_\n\nRunRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ncache_salt\x18\x03 \x01(\x0c\x12\x16\n\x0eresume_offsets\x18\x04 \x03(\r\"$\n\x0bRunResponse\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\"2\n\x0c\x46\x65tchRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"s\n\nCacheFrame\x12&\n\x02kv\x18\x01 \x01(\x0b\x32\x18.twinserve.v1.TokenRangeH\x00\x12\x15\n\x0bstate_layer\x18\x02 \x01(\rH\x00\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x06\x42\x06\n\x04part\"*\n\nTokenRange\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"U\n\rDecodeCommand\x12\'\n\x03\x61\x64\x64\x18\x01 \x01(\x0b\x32\x18.twinserve.v1.AddRequestH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\x06H\x00\x42\t\n\x07\x63ommand\"\xba\x01\n\nAddRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\r\x12)\n\x06\x63hoice\x18\x06 \x01(\x0b\x32\x19.twinserve.v1.TokenChoice\x12\x17\n\x0fprefill_address\x18\x07 \x01(\t\"d\n\x0bTokenChoice\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_p\x18\x02 \x01(\x02\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x06\x12\x14\n\x0ctop_logprobs\x18\x05 \x01(\r\"9\n\nDecodeStep\x12+\n\x07outputs\x18\x01 \x03(\x0b\x32\x1a.twinserve.v1.DecodeOutput\"\xb5\x02\n\x0c\x44\x65\x63odeOutput\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x10\n\x08token_id\x18\x03 \x01(\r\x12\x0f\n\x07logprob\x18\x04 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x05 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x06 \x03(\x02\x12\x31\n\x06\x65nding\x18\x07 \x01(\x0e\x32!.twinserve.v1.DecodeOutput.Ending\x12\r\n\x05\x65rror\x18\x08 \x01(\t\"m\n\x06\x45nding\x12\x16\n\x12\x45NDING_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x45NDING_STOP\x10\x01\x12\x11\n\rENDING_LENGTH\x10\x02\x12\x14\n\x10\x45NDING_PREEMPTED\x10\x03\x12\x11\n\rENDING_FAILED\x10\x04\x32S\n\x06Worker\x12I\n\x08\x44\x65scribe\x12\x1d.twinserve.v1.DescribeRequest\x1a\x1e.twinserve.v1.DescribeResponse2\x86\x01\n\x07Prefill\x12:\n\x03Run\x12\x18.twinserve.v1.RunRequest\x1a\x19.twinserve.v1.RunResponse\x12?\n\x05\x46\x65tch\x12\x1a.twinserve.v1.FetchRequest\x1a\x18.twinserve.v1.CacheFrame0\x01\x32O\n\x06\x44\x65\x63ode\x12\x45\n\x08Generate\x12\x1b.twinserve.v1.DecodeCommand\x1a\x18.twinserve.v1.DecodeStep(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,31 +28,31 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_TIERLOAD']._serialized_start=178
   _globals['_TIERLOAD']._serialized_end=301
   _globals['_RUNREQUEST']._serialized_start=303
-  _globals['_RUNREQUEST']._serialized_end=354
-  _globals['_RUNRESPONSE']._serialized_start=356
-  _globals['_RUNRESPONSE']._serialized_end=369
-  _globals['_FETCHREQUEST']._serialized_start=371
-  _globals['_FETCHREQUEST']._serialized_end=421
-  _globals['_CACHEFRAME']._serialized_start=423
-  _globals['_CACHEFRAME']._serialized_end=520
-  _globals['_TOKENRANGE']._serialized_start=522
-  _globals['_TOKENRANGE']._serialized_end=564
-  _globals['_DECODECOMMAND']._serialized_start=566
-  _globals['_DECODECOMMAND']._serialized_end=651
-  _globals['_ADDREQUEST']._serialized_start=654
-  _globals['_ADDREQUEST']._serialized_end=840
-  _globals['_TOKENCHOICE']._serialized_start=842
-  _globals['_TOKENCHOICE']._serialized_end=942
-  _globals['_DECODESTEP']._serialized_start=944
-  _globals['_DECODESTEP']._serialized_end=1001
-  _globals['_DECODEOUTPUT']._serialized_start=1004
-  _globals['_DECODEOUTPUT']._serialized_end=1313
-  _globals['_DECODEOUTPUT_ENDING']._serialized_start=1204
-  _globals['_DECODEOUTPUT_ENDING']._serialized_end=1313
-  _globals['_WORKER']._serialized_start=1315
-  _globals['_WORKER']._serialized_end=1398
-  _globals['_PREFILL']._serialized_start=1401
-  _globals['_PREFILL']._serialized_end=1535
-  _globals['_DECODE']._serialized_start=1537
-  _globals['_DECODE']._serialized_end=1616
+  _globals['_RUNREQUEST']._serialized_end=398
+  _globals['_RUNRESPONSE']._serialized_start=400
+  _globals['_RUNRESPONSE']._serialized_end=436
+  _globals['_FETCHREQUEST']._serialized_start=438
+  _globals['_FETCHREQUEST']._serialized_end=488
+  _globals['_CACHEFRAME']._serialized_start=490
+  _globals['_CACHEFRAME']._serialized_end=605
+  _globals['_TOKENRANGE']._serialized_start=607
+  _globals['_TOKENRANGE']._serialized_end=649
+  _globals['_DECODECOMMAND']._serialized_start=651
+  _globals['_DECODECOMMAND']._serialized_end=736
+  _globals['_ADDREQUEST']._serialized_start=739
+  _globals['_ADDREQUEST']._serialized_end=925
+  _globals['_TOKENCHOICE']._serialized_start=927
+  _globals['_TOKENCHOICE']._serialized_end=1027
+  _globals['_DECODESTEP']._serialized_start=1029
+  _globals['_DECODESTEP']._serialized_end=1086
+  _globals['_DECODEOUTPUT']._serialized_start=1089
+  _globals['_DECODEOUTPUT']._serialized_end=1398
+  _globals['_DECODEOUTPUT_ENDING']._serialized_start=1289
+  _globals['_DECODEOUTPUT_ENDING']._serialized_end=1398
+  _globals['_WORKER']._serialized_start=1400
+  _globals['_WORKER']._serialized_end=1483
+  _globals['_PREFILL']._serialized_start=1486
+  _globals['_PREFILL']._serialized_end=1620
+  _globals['_DECODE']._serialized_start=1622
+  _globals['_DECODE']._serialized_end=1701
 # @@protoc_insertion_point(module_scope)

@@ -39,16 +39,22 @@ class TierLoad(_message.Message):
     def __init__(self, role: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("request_id", "token_ids")
+    __slots__ = ("request_id", "token_ids", "cache_salt", "resume_offsets")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    RESUME_OFFSETS_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    cache_salt: bytes
+    resume_offsets: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[bytes] = ..., resume_offsets: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("cached_tokens",)
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    cached_tokens: int
+    def __init__(self, cached_tokens: _Optional[int] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
     __slots__ = ("request_id", "tokens")
@@ -59,14 +65,16 @@ class FetchRequest(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class CacheFrame(_message.Message):
-    __slots__ = ("kv", "state_layer", "data")
+    __slots__ = ("kv", "state_layer", "data", "checksum")
     KV_FIELD_NUMBER: _ClassVar[int]
     STATE_LAYER_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     kv: TokenRange
     state_layer: int
     data: bytes
-    def __init__(self, kv: _Optional[_Union[TokenRange, _Mapping]] = ..., state_layer: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    checksum: int
+    def __init__(self, kv: _Optional[_Union[TokenRange, _Mapping]] = ..., state_layer: _Optional[int] = ..., data: _Optional[bytes] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class TokenRange(_message.Message):
     __slots__ = ("start", "count")
