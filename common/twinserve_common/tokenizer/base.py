@@ -52,14 +52,18 @@ class Tokenizer(ABC):
         """A prompt for `encode`, in which only the template can have put control tokens."""
         assert self.chat_template is not None
         return self.chat_template.render(
-            [
-                {
-                    key: self._inside_control_token.sub(self._breaker, text)
-                    for key, text in message.items()
-                }
-                for message in messages
-            ]
+            [{key: self.as_plain_text(text) for key, text in each.items()} for each in messages]
         )
+
+    def as_plain_text(self, text: str) -> str:
+        """For `encode`, which will then find no control token in it."""
+        return self._inside_control_token.sub(self._breaker, text)
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """Tokens that spell exactly this plain text, in the middle of another."""
+        lead = "\x02" * self.adds_leading_space  # Takes the space, and merges with nothing.
+        token_ids = self.encode(lead + self.as_plain_text(text), add_special_tokens=False)
+        return token_ids[len(self.encode(lead, add_special_tokens=False)) :]
 
 
 def _inside_any(spellings: Iterable[str]) -> str:

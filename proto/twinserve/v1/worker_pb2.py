@@ -14,45 +14,53 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19twinserve/v1/worker.proto\x12\x0ctwinserve.v1\"\x11\n\x0f\x44\x65scribeRequest\"r\n\x10\x44\x65scribeResponse\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12%\n\x05tiers\x18\x04 \x03(\x0b\x32\x16.twinserve.v1.TierLoad\"{\n\x08TierLoad\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x14\n\x0cpages_in_use\x18\x04 \x01(\r\x12\x14\n\x0cslots_in_use\x18\x05 \x01(\r\x12\x13\n\x0bpreemptions\x18\x06 \x01(\x04\"_\n\nRunRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ncache_salt\x18\x03 \x01(\x0c\x12\x16\n\x0eresume_offsets\x18\x04 \x03(\r\"$\n\x0bRunResponse\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\"2\n\x0c\x46\x65tchRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"s\n\nCacheFrame\x12&\n\x02kv\x18\x01 \x01(\x0b\x32\x18.twinserve.v1.TokenRangeH\x00\x12\x15\n\x0bstate_layer\x18\x02 \x01(\rH\x00\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x06\x42\x06\n\x04part\"*\n\nTokenRange\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"U\n\rDecodeCommand\x12\'\n\x03\x61\x64\x64\x18\x01 \x01(\x0b\x32\x18.twinserve.v1.AddRequestH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\x06H\x00\x42\t\n\x07\x63ommand\"\xba\x01\n\nAddRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\r\x12)\n\x06\x63hoice\x18\x06 \x01(\x0b\x32\x19.twinserve.v1.TokenChoice\x12\x17\n\x0fprefill_address\x18\x07 \x01(\t\"d\n\x0bTokenChoice\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_p\x18\x02 \x01(\x02\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x06\x12\x14\n\x0ctop_logprobs\x18\x05 \x01(\r\"9\n\nDecodeStep\x12+\n\x07outputs\x18\x01 \x03(\x0b\x32\x1a.twinserve.v1.DecodeOutput\"\xb5\x02\n\x0c\x44\x65\x63odeOutput\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x10\n\x08token_id\x18\x03 \x01(\r\x12\x0f\n\x07logprob\x18\x04 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x05 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x06 \x03(\x02\x12\x31\n\x06\x65nding\x18\x07 \x01(\x0e\x32!.twinserve.v1.DecodeOutput.Ending\x12\r\n\x05\x65rror\x18\x08 \x01(\t\"m\n\x06\x45nding\x12\x16\n\x12\x45NDING_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x45NDING_STOP\x10\x01\x12\x11\n\rENDING_LENGTH\x10\x02\x12\x14\n\x10\x45NDING_PREEMPTED\x10\x03\x12\x11\n\rENDING_FAILED\x10\x04\x32S\n\x06Worker\x12I\n\x08\x44\x65scribe\x12\x1d.twinserve.v1.DescribeRequest\x1a\x1e.twinserve.v1.DescribeResponse2\x86\x01\n\x07Prefill\x12:\n\x03Run\x12\x18.twinserve.v1.RunRequest\x1a\x19.twinserve.v1.RunResponse\x12?\n\x05\x46\x65tch\x12\x1a.twinserve.v1.FetchRequest\x1a\x18.twinserve.v1.CacheFrame0\x01\x32O\n\x06\x44\x65\x63ode\x12\x45\n\x08Generate\x12\x1b.twinserve.v1.DecodeCommand\x1a\x18.twinserve.v1.DecodeStep(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19twinserve/v1/worker.proto\x12\x0ctwinserve.v1\"\x11\n\x0f\x44\x65scribeRequest\"r\n\x10\x44\x65scribeResponse\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12%\n\x05tiers\x18\x04 \x03(\x0b\x32\x16.twinserve.v1.TierLoad\"{\n\x08TierLoad\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x14\n\x0cpages_in_use\x18\x04 \x01(\r\x12\x14\n\x0cslots_in_use\x18\x05 \x01(\r\x12\x13\n\x0bpreemptions\x18\x06 \x01(\x04\"\x87\x01\n\nRunRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ncache_salt\x18\x03 \x01(\x0c\x12\x16\n\x0eresume_offsets\x18\x04 \x03(\r\x12&\n\x07scoring\x18\x05 \x01(\x0b\x32\x15.twinserve.v1.Scoring\"6\n\x07Scoring\x12\x15\n\rnext_token_id\x18\x01 \x01(\r\x12\x14\n\x0ctop_logprobs\x18\x02 \x01(\r\"W\n\x0bRunResponse\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x31\n\rprompt_scores\x18\x02 \x03(\x0b\x32\x1a.twinserve.v1.DecodeOutput\"2\n\x0c\x46\x65tchRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"s\n\nCacheFrame\x12&\n\x02kv\x18\x01 \x01(\x0b\x32\x18.twinserve.v1.TokenRangeH\x00\x12\x15\n\x0bstate_layer\x18\x02 \x01(\rH\x00\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x06\x42\x06\n\x04part\"*\n\nTokenRange\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"U\n\rDecodeCommand\x12\'\n\x03\x61\x64\x64\x18\x01 \x01(\x0b\x32\x18.twinserve.v1.AddRequestH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\x06H\x00\x42\t\n\x07\x63ommand\"\xba\x01\n\nAddRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\r\x12)\n\x06\x63hoice\x18\x06 \x01(\x0b\x32\x19.twinserve.v1.TokenChoice\x12\x17\n\x0fprefill_address\x18\x07 \x01(\t\"\xb5\x01\n\x0bTokenChoice\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_p\x18\x02 \x01(\x02\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x06\x12\x14\n\x0ctop_logprobs\x18\x05 \x01(\r\x12\r\n\x05min_p\x18\x06 \x01(\x02\x12\x18\n\x10ignores_logprobs\x18\x07 \x01(\x08\x12&\n\x07shaping\x18\x08 \x01(\x0b\x32\x15.twinserve.v1.Shaping\"\xeb\x01\n\x07Shaping\x12\x18\n\x10presence_penalty\x18\x01 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x02 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x03 \x01(\x02\x12\x38\n\nlogit_bias\x18\x04 \x03(\x0b\x32$.twinserve.v1.Shaping.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x0f\n\x07grammar\x18\x06 \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"9\n\nDecodeStep\x12+\n\x07outputs\x18\x01 \x03(\x0b\x32\x1a.twinserve.v1.DecodeOutput\"\xca\x02\n\x0c\x44\x65\x63odeOutput\x12\x12\n\nrequest_id\x18\x01 \x01(\x06\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x10\n\x08token_id\x18\x03 \x01(\r\x12\x0f\n\x07logprob\x18\x04 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x05 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x06 \x03(\x02\x12\x31\n\x06\x65nding\x18\x07 \x01(\x0e\x32!.twinserve.v1.DecodeOutput.Ending\x12\r\n\x05\x65rror\x18\x08 \x01(\t\"\x81\x01\n\x06\x45nding\x12\x16\n\x12\x45NDING_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x45NDING_STOP\x10\x01\x12\x11\n\rENDING_LENGTH\x10\x02\x12\x14\n\x10\x45NDING_PREEMPTED\x10\x03\x12\x11\n\rENDING_FAILED\x10\x04\x12\x12\n\x0e\x45NDING_INVALID\x10\t2S\n\x06Worker\x12I\n\x08\x44\x65scribe\x12\x1d.twinserve.v1.DescribeRequest\x1a\x1e.twinserve.v1.DescribeResponse2\x86\x01\n\x07Prefill\x12:\n\x03Run\x12\x18.twinserve.v1.RunRequest\x1a\x19.twinserve.v1.RunResponse\x12?\n\x05\x46\x65tch\x12\x1a.twinserve.v1.FetchRequest\x1a\x18.twinserve.v1.CacheFrame0\x01\x32O\n\x06\x44\x65\x63ode\x12\x45\n\x08Generate\x12\x1b.twinserve.v1.DecodeCommand\x1a\x18.twinserve.v1.DecodeStep(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'twinserve.v1.worker_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_SHAPING_LOGITBIASENTRY']._options = None
+  _globals['_SHAPING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIBEREQUEST']._serialized_start=43
   _globals['_DESCRIBEREQUEST']._serialized_end=60
   _globals['_DESCRIBERESPONSE']._serialized_start=62
   _globals['_DESCRIBERESPONSE']._serialized_end=176
   _globals['_TIERLOAD']._serialized_start=178
   _globals['_TIERLOAD']._serialized_end=301
-  _globals['_RUNREQUEST']._serialized_start=303
-  _globals['_RUNREQUEST']._serialized_end=398
-  _globals['_RUNRESPONSE']._serialized_start=400
-  _globals['_RUNRESPONSE']._serialized_end=436
-  _globals['_FETCHREQUEST']._serialized_start=438
-  _globals['_FETCHREQUEST']._serialized_end=488
-  _globals['_CACHEFRAME']._serialized_start=490
-  _globals['_CACHEFRAME']._serialized_end=605
-  _globals['_TOKENRANGE']._serialized_start=607
-  _globals['_TOKENRANGE']._serialized_end=649
-  _globals['_DECODECOMMAND']._serialized_start=651
-  _globals['_DECODECOMMAND']._serialized_end=736
-  _globals['_ADDREQUEST']._serialized_start=739
-  _globals['_ADDREQUEST']._serialized_end=925
-  _globals['_TOKENCHOICE']._serialized_start=927
-  _globals['_TOKENCHOICE']._serialized_end=1027
-  _globals['_DECODESTEP']._serialized_start=1029
-  _globals['_DECODESTEP']._serialized_end=1086
-  _globals['_DECODEOUTPUT']._serialized_start=1089
-  _globals['_DECODEOUTPUT']._serialized_end=1398
-  _globals['_DECODEOUTPUT_ENDING']._serialized_start=1289
-  _globals['_DECODEOUTPUT_ENDING']._serialized_end=1398
-  _globals['_WORKER']._serialized_start=1400
-  _globals['_WORKER']._serialized_end=1483
-  _globals['_PREFILL']._serialized_start=1486
-  _globals['_PREFILL']._serialized_end=1620
-  _globals['_DECODE']._serialized_start=1622
-  _globals['_DECODE']._serialized_end=1701
+  _globals['_RUNREQUEST']._serialized_start=304
+  _globals['_RUNREQUEST']._serialized_end=439
+  _globals['_SCORING']._serialized_start=441
+  _globals['_SCORING']._serialized_end=495
+  _globals['_RUNRESPONSE']._serialized_start=497
+  _globals['_RUNRESPONSE']._serialized_end=584
+  _globals['_FETCHREQUEST']._serialized_start=586
+  _globals['_FETCHREQUEST']._serialized_end=636
+  _globals['_CACHEFRAME']._serialized_start=638
+  _globals['_CACHEFRAME']._serialized_end=753
+  _globals['_TOKENRANGE']._serialized_start=755
+  _globals['_TOKENRANGE']._serialized_end=797
+  _globals['_DECODECOMMAND']._serialized_start=799
+  _globals['_DECODECOMMAND']._serialized_end=884
+  _globals['_ADDREQUEST']._serialized_start=887
+  _globals['_ADDREQUEST']._serialized_end=1073
+  _globals['_TOKENCHOICE']._serialized_start=1076
+  _globals['_TOKENCHOICE']._serialized_end=1257
+  _globals['_SHAPING']._serialized_start=1260
+  _globals['_SHAPING']._serialized_end=1495
+  _globals['_SHAPING_LOGITBIASENTRY']._serialized_start=1447
+  _globals['_SHAPING_LOGITBIASENTRY']._serialized_end=1495
+  _globals['_DECODESTEP']._serialized_start=1497
+  _globals['_DECODESTEP']._serialized_end=1554
+  _globals['_DECODEOUTPUT']._serialized_start=1557
+  _globals['_DECODEOUTPUT']._serialized_end=1887
+  _globals['_DECODEOUTPUT_ENDING']._serialized_start=1758
+  _globals['_DECODEOUTPUT_ENDING']._serialized_end=1887
+  _globals['_WORKER']._serialized_start=1889
+  _globals['_WORKER']._serialized_end=1972
+  _globals['_PREFILL']._serialized_start=1975
+  _globals['_PREFILL']._serialized_end=2109
+  _globals['_DECODE']._serialized_start=2111
+  _globals['_DECODE']._serialized_end=2190
 # @@protoc_insertion_point(module_scope)

@@ -39,22 +39,34 @@ class TierLoad(_message.Message):
     def __init__(self, role: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("request_id", "token_ids", "cache_salt", "resume_offsets")
+    __slots__ = ("request_id", "token_ids", "cache_salt", "resume_offsets", "scoring")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     RESUME_OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    SCORING_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: bytes
     resume_offsets: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[bytes] = ..., resume_offsets: _Optional[_Iterable[int]] = ...) -> None: ...
+    scoring: Scoring
+    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[bytes] = ..., resume_offsets: _Optional[_Iterable[int]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ...) -> None: ...
+
+class Scoring(_message.Message):
+    __slots__ = ("next_token_id", "top_logprobs")
+    NEXT_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    next_token_id: int
+    top_logprobs: int
+    def __init__(self, next_token_id: _Optional[int] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("cached_tokens",)
+    __slots__ = ("cached_tokens", "prompt_scores")
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
     cached_tokens: int
-    def __init__(self, cached_tokens: _Optional[int] = ...) -> None: ...
+    prompt_scores: _containers.RepeatedCompositeFieldContainer[DecodeOutput]
+    def __init__(self, cached_tokens: _Optional[int] = ..., prompt_scores: _Optional[_Iterable[_Union[DecodeOutput, _Mapping]]] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
     __slots__ = ("request_id", "tokens")
@@ -111,18 +123,47 @@ class AddRequest(_message.Message):
     def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ..., prefill_address: _Optional[str] = ...) -> None: ...
 
 class TokenChoice(_message.Message):
-    __slots__ = ("temperature", "top_p", "top_k", "seed", "top_logprobs")
+    __slots__ = ("temperature", "top_p", "top_k", "seed", "top_logprobs", "min_p", "ignores_logprobs", "shaping")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    IGNORES_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    SHAPING_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_p: float
     top_k: int
     seed: int
     top_logprobs: int
-    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+    min_p: float
+    ignores_logprobs: bool
+    shaping: Shaping
+    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., min_p: _Optional[float] = ..., ignores_logprobs: bool = ..., shaping: _Optional[_Union[Shaping, _Mapping]] = ...) -> None: ...
+
+class Shaping(_message.Message):
+    __slots__ = ("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens", "grammar")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: _containers.ScalarMap[int, float]
+    min_tokens: int
+    grammar: str
+    def __init__(self, presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class DecodeStep(_message.Message):
     __slots__ = ("outputs",)
@@ -139,11 +180,13 @@ class DecodeOutput(_message.Message):
         ENDING_LENGTH: _ClassVar[DecodeOutput.Ending]
         ENDING_PREEMPTED: _ClassVar[DecodeOutput.Ending]
         ENDING_FAILED: _ClassVar[DecodeOutput.Ending]
+        ENDING_INVALID: _ClassVar[DecodeOutput.Ending]
     ENDING_UNSPECIFIED: DecodeOutput.Ending
     ENDING_STOP: DecodeOutput.Ending
     ENDING_LENGTH: DecodeOutput.Ending
     ENDING_PREEMPTED: DecodeOutput.Ending
     ENDING_FAILED: DecodeOutput.Ending
+    ENDING_INVALID: DecodeOutput.Ending
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
