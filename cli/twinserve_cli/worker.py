@@ -33,8 +33,9 @@ async def run_worker(
     Ranks other than the first have no port: they do as it orders.
     """
     credentials = ClusterCredentials(settings.cluster)
-    loaded = load_model(settings, on_progress, partial(_rehearse, role, settings))
-    engine = EngineLoop()
+    rehearse = partial(_rehearse, role, settings)
+    loaded = load_model(settings, on_progress, rehearse, prefills=role != "decode")
+    engine = EngineLoop(loaded.after_step)
     tiers = _build_tiers(role, loaded, settings, engine)
     # A full collection would otherwise walk all of torch's objects in the middle of a stream.
     gc.freeze()
@@ -44,7 +45,7 @@ async def run_worker(
         return loaded.world.follow()
     loaded.world.lead()
     server, port = new_server("127.0.0.1", 0, credentials.interceptors, credentials.server_tls)
-    worker_pb2_grpc.add_WorkerServicer_to_server(WorkerServicer(loaded, tiers), server)
+    worker_pb2_grpc.add_WorkerServicer_to_server(WorkerServicer(loaded, engine, tiers), server)
     services = ["twinserve.v1.Worker"]
     for tier in tiers:
         if isinstance(tier, PrefillTier):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -11,14 +12,19 @@ from twinserve_common.settings import WorkerSettings
 from twinserve_engine.boundaries.plan import choose_reduction
 from twinserve_engine.cache.layout import CacheLayout
 from twinserve_engine.cache.pool import CachePool
-from twinserve_engine.cache.sizing import Capacity, gigabytes, plan_capacity
+from twinserve_engine.cache.sizing import DEFAULT_SLOTS, Capacity, gigabytes, plan_capacity
 from twinserve_engine.devices.interface import Device
 from twinserve_engine.devices.selection import open_device
 from twinserve_engine.models.checkpoint import Checkpoint
+from twinserve_engine.models.config import ModelConfig
 from twinserve_engine.models.dummy_weights import DummyWeights
 from twinserve_engine.models.families import read_model_config
 from twinserve_engine.models.model import Model
+from twinserve_engine.moe.balancer import ExpertBalancer
+from twinserve_engine.moe.block import MoeConfig
 from twinserve_engine.moe.dispatch import Dispatcher, TorchDispatcher, dispatch_nothing
+from twinserve_engine.moe.mori import MoriDispatcher, import_mori
+from twinserve_engine.moe.recorder import ExpertRecorder
 from twinserve_engine.ranks.topology import Topology
 from twinserve_engine.ranks.world import World, join_world
 
@@ -34,6 +40,12 @@ class LoadedModel:
     model: Model
     pool: CachePool
     capacity: Capacity
+    recorder: ExpertRecorder | None = None
+    balancer: ExpertBalancer | None = None
+
+    def after_step(self) -> None:
+        if self.balancer is not None:
+            self.balancer.after_step()
 
 
 def load_model(
@@ -41,6 +53,7 @@ def load_model(
     report: Callable[[str], None] = lambda progress: None,
     rehearse: Callable[[LoadedModel], object] = lambda loaded: None,
     device: Device | None = None,
+    prefills: bool = True,
 ) -> LoadedModel:
     """Whatever can be refused is refused before the slow parts begin.
 
@@ -51,6 +64,9 @@ def load_model(
     topology = Topology(settings.parallelism, settings.rank)
     shard = config.shard(topology)
     choose_reduction(config, topology, ragged=True)
+    counts_experts = settings.enable_eplb or settings.expert_distribution_recorder_mode != "none"
+    _check_expert_flags(settings, shard, topology, counts_experts)
+    mori = import_mori(settings.device) if topology.flags.moe_a2a_backend == "mori" else None
     asked_dtype = _DTYPES.get(settings.dtype)
     checkpoint = None
     if settings.load_format != "dummy":
@@ -64,6 +80,8 @@ def load_model(
 
     join_world(settings, device.kernels.device)
     world = World(topology)
+    # Before free memory is measured, as mori takes a heap.
+    dispatch = _open_dispatcher(mori, world, device, shard, settings, prefills)
 
     weight_bytes = source.bytes * shard.weight_count // config.weight_count
     held_before, memory = device.memory_held(), _memory_for(weight_bytes, device, world, settings)
@@ -74,9 +92,11 @@ def load_model(
         source,
         device.kernels,
         topology,
-        _open_dispatcher(world),
+        dispatch,
         capacity.context_length,
         lambda loaded: report(f"loading weights, {loaded * 100 // len(config.stages)}%"),
+        counts_experts=counts_experts,
+        moves_experts=settings.enable_eplb,
     )
     if device.defaults.warms_up:
         report("warming up (slow only the first time)")
@@ -84,13 +104,59 @@ def load_model(
         rehearse(LoadedModel(world, device, model, scratch, capacity))
         memory = world.minimum(memory - (device.memory_held() - held_before))
         capacity = plan_capacity(layout, memory, capacity.context_length, settings)
-    return LoadedModel(world, device, model, CachePool(config, device, capacity, world), capacity)
+    pool = CachePool(config, device, capacity, world)
+    recorder = ExpertRecorder(model.expert_layers, world) if counts_experts else None
+    balancer = None
+    if recorder and settings.enable_eplb:
+        balancer = ExpertBalancer(recorder, world, settings.eplb_rebalance_num_iterations)
+    return LoadedModel(world, device, model, pool, capacity, recorder, balancer)
 
 
-def _open_dispatcher(world: World) -> Dispatcher:
-    if world.topology.dispatches:
+def _expert_layers(config: ModelConfig) -> list[MoeConfig]:
+    return [stage.block for stage in config.stages if isinstance(stage.block, MoeConfig)]
+
+
+def _check_expert_flags(
+    settings: WorkerSettings, config: ModelConfig, topology: Topology, counts_experts: bool
+) -> None:
+    is_given = {
+        "--enable-eplb": settings.enable_eplb,
+        "--expert-distribution-recorder-mode": counts_experts,
+        "--ep-num-redundant-experts": topology.flags.ep_num_redundant_experts,
+        "--moe-a2a-backend": topology.dispatches,
+    }
+    for flag, given in is_given.items():
+        if given and not _expert_layers(config):
+            raise StartupError(f"{flag} cannot apply: {settings.model} has no expert layers")
+    if settings.enable_eplb and topology.expert_groups == 1:
+        raise StartupError("--enable-eplb needs --ep-size above 1, in every worker")
+
+
+def _open_dispatcher(
+    mori: Any,
+    world: World,
+    device: Device,
+    shard: ModelConfig,
+    settings: WorkerSettings,
+    prefills: bool,
+) -> Dispatcher:
+    topology = world.topology
+    if not topology.dispatches:
+        return dispatch_nothing
+    if mori is None:
         return TorchDispatcher(world.communicator("experts"))
-    return dispatch_nothing
+    replica_rows = [settings.max_running_requests or DEFAULT_SLOTS]
+    if prefills:
+        replica_rows.append(settings.chunked_prefill_size or device.defaults.chunk_tokens)
+    return MoriDispatcher(
+        mori,
+        world.communicator("experts"),
+        _expert_layers(shard)[0],
+        shard.hidden_size,
+        device.kernels.dtype,
+        capacities=[-(-rows // topology.replica_size) for rows in replica_rows],
+        ranks_per_machine=min(topology.size, settings.local_count),
+    )
 
 
 def _memory_for(weight_bytes: int, device: Device, world: World, settings: WorkerSettings) -> int:

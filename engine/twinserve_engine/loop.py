@@ -41,7 +41,8 @@ class Tier(Protocol):
 class EngineLoop:
     """Gives tiers turns on the device. Other threads reach the tiers only through `post`."""
 
-    def __init__(self) -> None:
+    def __init__(self, after_launch: Callable[[], None] = lambda: None) -> None:
+        self._after_launch = after_launch
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._launched: deque[LaunchedStep] = deque()
         self._stopping = False
@@ -77,6 +78,7 @@ class EngineLoop:
                 # The host stays one step ahead of the device, and no more.
                 while len(self._launched) > 1 or (self._launched and step.marker.reached()):
                     self._finish_oldest()
+                self._after_launch()
         if self._launched and not busy:
             self._finish_oldest()
             return True

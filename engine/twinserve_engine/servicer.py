@@ -1,19 +1,23 @@
 """The gRPC service that every worker has, and the checks that both tiers' services share."""
 
+import asyncio
 import os
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import asdict
 
 import grpc
 
 from twinserve.v1 import worker_pb2, worker_pb2_grpc
 from twinserve_engine.loading import LoadedModel
-from twinserve_engine.loop import Tier
+from twinserve_engine.loop import EngineLoop, Tier
+from twinserve_engine.moe.recorder import ExpertRecorder
 
 
 class WorkerServicer(worker_pb2_grpc.WorkerServicer):
-    def __init__(self, loaded: LoadedModel, tiers: Sequence[Tier]) -> None:
+    def __init__(self, loaded: LoadedModel, engine: EngineLoop, tiers: Sequence[Tier]) -> None:
         self._loaded = loaded
+        self._engine = engine
         self._tiers = tiers
 
     async def Describe(
@@ -25,6 +29,37 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
             vocab_size=self._loaded.model.config.vocab_size,
             tiers=[worker_pb2.TierLoad(**asdict(tier.load())) for tier in self._tiers],
         )
+
+    async def RecordExperts(
+        self, request: worker_pb2.RecordExpertsRequest, context: grpc.aio.ServicerContext
+    ) -> worker_pb2.RecordExpertsResponse:
+        if (recorder := self._loaded.recorder) is None:
+            return await context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                "the server was started without --expert-distribution-recorder-mode stat",
+            )
+        reply: Future[worker_pb2.RecordExpertsResponse] = Future()
+
+        def answer() -> None:
+            if reply.set_running_or_notify_cancel():
+                reply.set_result(_record_experts(recorder, request))
+
+        self._engine.post(answer)
+        return await asyncio.wrap_future(reply)
+
+
+def _record_experts(
+    recorder: ExpertRecorder, request: worker_pb2.RecordExpertsRequest
+) -> worker_pb2.RecordExpertsResponse:
+    if request.action == request.ACTION_START:
+        recorder.start()
+    elif request.action == request.ACTION_STOP:
+        recorder.stop()
+    reply = worker_pb2.RecordExpertsResponse(recording=recorder.is_recording)
+    for (name, layer), counts in zip(recorder.layers.items(), recorder.record(), strict=True):
+        groups = [worker_pb2.ExpertGroup(experts=group) for group in layer.placement.tolist()]
+        reply.layers.add(name=name, counts=counts.tolist(), placement=groups)
+    return reply
 
 
 def check_tokens(loaded: LoadedModel, token_ids: Sequence[int], final_length: int) -> None:

@@ -35,7 +35,7 @@ class Worker:
         self.open_runs = 0
         self._channel = open_channel(address, credentials)
         self.prefill_stub = PrefillStub(self._channel)
-        self._worker_stub = WorkerStub(self._channel)
+        self.worker_stub = WorkerStub(self._channel)
         self._stream: DecodeStream | None = None
 
     def load(self, role: str) -> int:
@@ -52,7 +52,7 @@ class Worker:
     async def describe(self, timeout_s: float) -> DescribeResponse | None:
         """None if the worker does not answer."""
         try:
-            return await self._worker_stub.Describe(
+            return await self.worker_stub.Describe(
                 DescribeRequest(), timeout=timeout_s, metadata=self.metadata
             )
         except (grpc.aio.AioRpcError, grpc.aio.UsageError):

@@ -47,6 +47,12 @@ class Kernels(Protocol):
     def pack_experts(self, count: int, load: Callable[[int], GatedWeights]) -> Packed:
         """For `experts`. `load` is called once per expert, so that only one is unpacked at once."""
 
+    def expert_tensors(self, weights: Packed) -> tuple[Tensor, ...]:
+        """The memory of packed experts, each tensor contiguous and [count, ...].
+
+        Overwriting one index of them all with another expert's replaces that expert in place.
+        """
+
     def pack_latent_up(self, key_up: Tensor, value_up: Tensor) -> Packed:
         """[heads, nope_dim, latent_dim] and [heads, value_dim, latent_dim], for `mla`."""
 
@@ -104,6 +110,19 @@ class Kernels(Protocol):
         """`addend` + the weighted sum of each row's experts, each computed as in `mlp`.
 
         An id outside the packed experts adds nothing.
+        """
+
+    def count_experts(self, expert_ids: Tensor, counts: Tensor, batch: Batch) -> None:
+        """Adds to int64 `counts` [experts] how often each is among the live rows' contiguous ids.
+
+        An id outside `counts` is not counted.
+        """
+
+    def pick_copies(self, expert_ids: Tensor, copies: Tensor, batch: Batch) -> Tensor:
+        """Replaces each of the contiguous ids by that of one copy of the expert.
+
+        A row of int32 `copies` [experts, 1 + most] is a number n and then n ids, of which token
+        row r takes number `r % n`. An id outside `copies` becomes -1.
         """
 
     def gqa(self, qkv: Tensor, layer: GqaParameters, cache: Tensor, batch: Batch) -> Tensor:

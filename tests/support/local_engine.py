@@ -22,7 +22,7 @@ class LocalEngine:
         self.decode, self.prefill = embed_tiers(self.loaded, settings)
         if not settings.rank:
             self.loaded.world.lead()
-        self._loop = EngineLoop()
+        self._loop = EngineLoop(self.loaded.after_step)
         self._ids = itertools.count()
 
     def submit(self, prompt, max_tokens, salt=None, resume_offsets=(), **choice):

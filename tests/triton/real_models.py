@@ -79,8 +79,9 @@ class MetaModel:
         self._config = config
         self._kernels = kernels = TritonKernels(META, torch.bfloat16, launch)
         source = _MetaWeights(config)
+        balanced = {"counts_experts": True, "moves_experts": True}
         self._model = Model(
-            config, source, kernels, Topology(), dispatch_nothing, 1, lambda _: None
+            config, source, kernels, Topology(), dispatch_nothing, 1, lambda _: None, **balanced
         )
         layout = CacheLayout.of(config, torch.bfloat16)
         self._kv = kernels.new_kv_cache(8, PAGES, layout.kv.heads, layout.kv.width)

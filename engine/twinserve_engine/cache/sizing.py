@@ -7,7 +7,7 @@ from twinserve_common.settings import WorkerSettings
 from twinserve_engine.cache.layout import CacheLayout
 from twinserve_kernels.batch import PAGE_SIZE
 
-_DEFAULT_SLOTS = 256
+DEFAULT_SLOTS = 256
 _DEFAULT_STATE_SHARE = 0.5
 _MAX_PAGES = 2**31 // PAGE_SIZE - 1  # Cache rows are int32.
 
@@ -31,7 +31,7 @@ def plan_capacity(
     if context > max_positions:
         raise StartupError(f"--context-length {context} is past the model's {max_positions}")
     affordable_slots = int(memory * _DEFAULT_STATE_SHARE) // max(layout.slot_bytes, 1)
-    slots = settings.max_running_requests or max(1, min(_DEFAULT_SLOTS, affordable_slots))
+    slots = settings.max_running_requests or max(1, min(DEFAULT_SLOTS, affordable_slots))
     state_bytes = (slots + 1) * layout.slot_bytes
     page_bytes = max(layout.token_bytes, 1) * PAGE_SIZE
 

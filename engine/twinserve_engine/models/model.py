@@ -32,6 +32,9 @@ class Model:
         dispatch: Dispatcher,
         positions: int,
         on_stage_loaded: Callable[[int], None],
+        *,
+        counts_experts: bool = False,
+        moves_experts: bool = False,
     ) -> None:
         self.config = config
         self.shard = shard = config.shard(topology)
@@ -62,7 +65,7 @@ class Model:
                 case MlpConfig() as mlp:
                     return Mlp(mlp, weights)
                 case MoeConfig() as moe:
-                    return Moe(moe, weights, topology, dispatch)
+                    return Moe(moe, weights, topology, dispatch, counts_experts, moves_experts)
 
         self.blocks: list[Block] = []
         for stage in shard.stages:
@@ -72,6 +75,15 @@ class Model:
         # One per stage, then the head's, which also carries the scale of the logits.
         self.norms = [outer.norm(stage.norm, config.norm_eps) for stage in config.stages]
         self.norms.append(Norm(final.weight * config.logit_scale, final.eps))
+
+    @property
+    def expert_layers(self) -> dict[str, Moe]:
+        """By their names in the checkpoint."""
+        return {
+            stage.prefix.rstrip("."): block
+            for stage, block in zip(self.config.stages, self.blocks, strict=True)
+            if isinstance(block, Moe)
+        }
 
     def embed(self, batch: Batch) -> Tensor:
         """Zero for the tokens of other ranks' vocabulary, so a partial sum like any block's."""

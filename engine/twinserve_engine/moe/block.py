@@ -3,12 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from twinserve_common.errors import StartupError
 from twinserve_engine.layers.block import LayerCache, Rows, Shapes, Weights, prefixed
 from twinserve_engine.layers.mlp import Mlp, MlpConfig, read_gated
 from twinserve_engine.moe.dispatch import Dispatcher
+from twinserve_engine.moe.placement import first_placement, list_copies
 from twinserve_engine.ranks.topology import Topology
 from twinserve_kernels.batch import Batch
 from twinserve_kernels.interface import GatedWeights
@@ -41,9 +44,16 @@ class MoeConfig:
             raise ValueError(f"cannot pick {self.top_k} experts per token from {eligible}")
 
     def shard(self, topology: Topology) -> Self:
+        redundant = topology.flags.ep_num_redundant_experts
+        if redundant > (most := self.experts * (topology.expert_groups - 1)):
+            raise StartupError(
+                f"--ep-num-redundant-experts {redundant} is past {most}, "
+                "at which every rank holds every expert"
+            )
+        what = f"experts, {redundant} of them redundant," if redundant else "experts"
         return replace(
             self,
-            held=topology.expert_group.divide(self.experts, "experts"),
+            held=topology.expert_group.divide(self.experts + redundant, what),
             expert=self.expert.shard(topology.expert_width),
             shared=self.shared and self.shared.shard(topology.moe),
         )
@@ -60,10 +70,18 @@ class MoeConfig:
 
 
 class Moe:
+    """The router names experts. Dispatchers and kernels see slots, as `placement` numbers them."""
+
     def __init__(
-        self, config: MoeConfig, weights: Weights, topology: Topology, dispatch: Dispatcher
+        self,
+        config: MoeConfig,
+        weights: Weights,
+        topology: Topology,
+        dispatch: Dispatcher,
+        counted: bool,
+        movable: bool,
     ) -> None:
-        self._kernels = weights.kernels
+        self._kernels = kernels = weights.kernels
         self._dispatch = dispatch
         self._gate = weights.matrix("gate")
         bias = None
@@ -73,13 +91,24 @@ class Moe:
             config.top_k, config.normalize, config.scale, bias, config.groups, config.kept_groups
         )
         held = config.held or config.experts
-        self._first_held = topology.expert_group.index * held
+        group = topology.expert_group
+        self._first_held = group.index * held
+        self.placement = first_placement(config.experts, group.size, held)
+        # Ranks that see the same rows must pick the same copies. Those with rows of their own
+        # start from different ones, or a step of few rows would use only the first.
+        self._first_turn = topology.rank if topology.dispatches else 0
+        self._copies = None
+        if movable or self.placement.size > config.experts:
+            self._copies = self._list_copies().to(kernels.device)
+        # How often the router has picked each expert. Of ranks that see the same rows, one counts.
+        self.counts = torch.zeros(config.experts, dtype=torch.int64, device=kernels.device)
+        self._is_counting = counted and topology.moe.index == 0
 
         def read_expert(index: int) -> GatedWeights:
-            prefix = f"experts.{self._first_held + index}."
+            prefix = f"experts.{self.placement[group.index, index]}."
             return read_gated(weights.under(prefix, config.expert, topology.expert_width))
 
-        self._experts = weights.kernels.pack_experts(held, read_expert)
+        self._experts = kernels.pack_experts(held, read_expert)
         self._limit = config.expert.limit
         self._shared = config.shared and Mlp(
             config.shared, weights.under("shared_experts.", config.shared, topology.moe)
@@ -95,7 +124,24 @@ class Moe:
             ids, shared = weights.int(), None
         if rows.is_real is not None:
             ids = torch.where(rows.is_real[:, None], ids, -1)
+        if self._is_counting and len(x):
+            self._kernels.count_experts(ids, self.counts, rows.batch)
+        if self._copies is not None and len(x):
+            ids = self._kernels.pick_copies(ids, self._copies, rows.batch)
         return self._dispatch(x, ids, weights, self._run_held_experts, shared, rows)
+
+    @property
+    def expert_tensors(self) -> tuple[Tensor, ...]:
+        return self._kernels.expert_tensors(self._experts)
+
+    def adopt(self, placement: np.ndarray) -> None:
+        """Once the weights have moved. Captured steps follow, as no address changes."""
+        assert self._copies is not None
+        self.placement = placement
+        self._copies.copy_(self._list_copies())
+
+    def _list_copies(self) -> Tensor:
+        return torch.from_numpy(list_copies(self.placement, self._first_turn))
 
     def _run_held_experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, addend: Tensor | None, batch: Batch

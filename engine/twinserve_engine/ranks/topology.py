@@ -54,6 +54,8 @@ class Topology:
                 f"--moe-a2a-backend {flags.moe_a2a_backend} needs several ranks, "
                 "and --ep-size equal to --tp-size"
             )
+        if flags.ep_num_redundant_experts and self.expert_groups == 1:
+            raise StartupError("--ep-num-redundant-experts needs --ep-size above 1")
 
     @property
     def size(self) -> int:

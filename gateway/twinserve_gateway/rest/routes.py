@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect
 
 from twinserve_gateway.core import Core
 from twinserve_gateway.errors import GatewayError, UnavailableError
+from twinserve_gateway.rest.admin import add_admin_routes
 from twinserve_gateway.rest.bodies import ChatBody, CompletionBody, read_json
 from twinserve_gateway.rest.guard import Guard
 from twinserve_gateway.rest.replies import ChatReply, CompletionReply, Reply
@@ -82,6 +83,7 @@ def build_app(core: Core) -> FastAPI:
             raise UnavailableError("a prefill worker and a decode worker must be up")
         return json_response({"status": "ok"})
 
+    add_admin_routes(app, core.pool)
     return app
 
 

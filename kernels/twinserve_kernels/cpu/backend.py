@@ -9,6 +9,7 @@ from torch import Tensor
 from twinserve_kernels.batch import PAGE_SIZE, Batch
 from twinserve_kernels.cpu import (
     attention,
+    expert_load,
     experts,
     kda,
     kv_cache,
@@ -35,7 +36,7 @@ from twinserve_kernels.parameters import (
 
 KERNELS = tuple(
     value
-    for module in (attention, experts, kda, kv_cache, matmul, norms, packing, sampling)
+    for module in (attention, expert_load, experts, kda, kv_cache, matmul, norms, packing, sampling)
     for value in vars(module).values()
     if isinstance(value, Kernel)
 )
@@ -74,6 +75,9 @@ class CpuKernels:
             packing.fill_matrix(self._launcher, packed.gate_up, index, gate, up)
             packing.fill_matrix(self._launcher, packed.down, index, down)
         return packed
+
+    def expert_tensors(self, weights: Mlps) -> tuple[Tensor, ...]:
+        return weights.gate_up.data, weights.down.data
 
     def pack_latent_up(self, key_up: Tensor, value_up: Tensor) -> LatentUp:
         return LatentUp(
@@ -162,6 +166,17 @@ class CpuKernels:
         out = self._empty(rows, weights.down.outputs)
         terms = results, runs.places, expert_weights, top_k, addend
         self._launch(experts.combine_choices, _each_row(x, batch), *terms, out.shape[1], out)
+        return out
+
+    def count_experts(self, expert_ids: Tensor, counts: Tensor, batch: Batch) -> None:
+        rows, top_k = expert_ids.shape
+        chosen = expert_ids, rows, batch.live_rows, top_k
+        self._launch(expert_load.count_experts, Grid(1), *chosen, len(counts), counts)
+
+    def pick_copies(self, expert_ids: Tensor, copies: Tensor, batch: Batch) -> Tensor:
+        out = self._empty(*expert_ids.shape, dtype=torch.int32)
+        grid, table = _each_row(out, batch), (copies, len(copies), copies.stride(0))
+        self._launch(expert_load.pick_copies, grid, expert_ids, out.shape[1], *table, out)
         return out
 
     def gqa(self, qkv: Tensor, layer: GqaParameters, cache: Tensor, batch: Batch) -> Tensor:

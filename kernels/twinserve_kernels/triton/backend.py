@@ -20,6 +20,7 @@ from twinserve_kernels.parameters import (
 from twinserve_kernels.triton import (
     attention,
     dense,
+    expert_load,
     experts,
     few_rows,
     kda,
@@ -58,6 +59,9 @@ class TritonKernels:
 
     def pack_experts(self, count: int, load: Callable[[int], GatedWeights]) -> GatedBlocks:
         return pack_gated(count, load, self.device, self.dtype)
+
+    def expert_tensors(self, weights: GatedBlocks) -> tuple[Tensor, ...]:
+        return weights.gate_up, weights.down
 
     def pack_latent_up(self, key_up: Tensor, value_up: Tensor) -> Packed:
         return attention.pack_latent_up(key_up, value_up, self.device, self.dtype)
@@ -123,6 +127,12 @@ class TritonKernels:
         compute = few_rows.gated_blocks if len(x) <= few_rows.MOST_ROWS else experts.experts
         choices = expert_ids.contiguous(), expert_weights.contiguous()
         return compute(self._launch, x, weights, *choices, limit, addend, batch.live_rows)
+
+    def count_experts(self, expert_ids: Tensor, counts: Tensor, batch: Batch) -> None:
+        expert_load.count_experts(self._launch, expert_ids, counts, batch.live_rows)
+
+    def pick_copies(self, expert_ids: Tensor, copies: Tensor, batch: Batch) -> Tensor:
+        return expert_load.pick_copies(self._launch, expert_ids, copies, batch.live_rows)
 
     def gqa(self, qkv: Tensor, layer: GqaParameters, cache: Tensor, batch: Batch) -> Tensor:
         return attention.gqa(self._launch, qkv, layer, cache, batch, _tiles(batch))

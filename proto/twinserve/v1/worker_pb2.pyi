@@ -38,6 +38,44 @@ class TierLoad(_message.Message):
     preemptions: int
     def __init__(self, role: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
 
+class RecordExpertsRequest(_message.Message):
+    __slots__ = ("action",)
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ACTION_UNSPECIFIED: _ClassVar[RecordExpertsRequest.Action]
+        ACTION_START: _ClassVar[RecordExpertsRequest.Action]
+        ACTION_STOP: _ClassVar[RecordExpertsRequest.Action]
+    ACTION_UNSPECIFIED: RecordExpertsRequest.Action
+    ACTION_START: RecordExpertsRequest.Action
+    ACTION_STOP: RecordExpertsRequest.Action
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    action: RecordExpertsRequest.Action
+    def __init__(self, action: _Optional[_Union[RecordExpertsRequest.Action, str]] = ...) -> None: ...
+
+class RecordExpertsResponse(_message.Message):
+    __slots__ = ("recording", "layers")
+    RECORDING_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    recording: bool
+    layers: _containers.RepeatedCompositeFieldContainer[ExpertLayer]
+    def __init__(self, recording: bool = ..., layers: _Optional[_Iterable[_Union[ExpertLayer, _Mapping]]] = ...) -> None: ...
+
+class ExpertLayer(_message.Message):
+    __slots__ = ("name", "counts", "placement")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    placement: _containers.RepeatedCompositeFieldContainer[ExpertGroup]
+    def __init__(self, name: _Optional[str] = ..., counts: _Optional[_Iterable[int]] = ..., placement: _Optional[_Iterable[_Union[ExpertGroup, _Mapping]]] = ...) -> None: ...
+
+class ExpertGroup(_message.Message):
+    __slots__ = ("experts",)
+    EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    experts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, experts: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class RunRequest(_message.Message):
     __slots__ = ("request_id", "token_ids", "cache_salt", "resume_offsets", "scoring")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]

@@ -20,6 +20,11 @@ class WorkerStub(object):
                 request_serializer=twinserve_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=twinserve_dot_v1_dot_worker__pb2.DescribeResponse.FromString,
                 )
+        self.RecordExperts = channel.unary_unary(
+                '/twinserve.v1.Worker/RecordExperts',
+                request_serializer=twinserve_dot_v1_dot_worker__pb2.RecordExpertsRequest.SerializeToString,
+                response_deserializer=twinserve_dot_v1_dot_worker__pb2.RecordExpertsResponse.FromString,
+                )
 
 
 class WorkerServicer(object):
@@ -33,6 +38,13 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RecordExperts(self, request, context):
+        """Starts, stops or only reads the record of expert load. FAILED_PRECONDITION without a recorder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -40,6 +52,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=twinserve_dot_v1_dot_worker__pb2.DescribeRequest.FromString,
                     response_serializer=twinserve_dot_v1_dot_worker__pb2.DescribeResponse.SerializeToString,
+            ),
+            'RecordExperts': grpc.unary_unary_rpc_method_handler(
+                    servicer.RecordExperts,
+                    request_deserializer=twinserve_dot_v1_dot_worker__pb2.RecordExpertsRequest.FromString,
+                    response_serializer=twinserve_dot_v1_dot_worker__pb2.RecordExpertsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -66,6 +83,23 @@ class Worker(object):
         return grpc.experimental.unary_unary(request, target, '/twinserve.v1.Worker/Describe',
             twinserve_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
             twinserve_dot_v1_dot_worker__pb2.DescribeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RecordExperts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/twinserve.v1.Worker/RecordExperts',
+            twinserve_dot_v1_dot_worker__pb2.RecordExpertsRequest.SerializeToString,
+            twinserve_dot_v1_dot_worker__pb2.RecordExpertsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
