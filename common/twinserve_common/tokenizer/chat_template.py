@@ -14,7 +14,7 @@ class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         """`named_tokens` are the template's variables, such as bos_token."""
         self._render = _import_renderer()
-        self._source = source
+        self.source = source
         self._named_tokens = named_tokens
         # Compiles the template now. It is free to refuse this particular conversation.
         with suppress(ValueError):
@@ -25,7 +25,7 @@ class ChatTemplate:
         try:
             (prompt,), _ = self._render(
                 [messages],
-                chat_template=self._source,
+                chat_template=self.source,
                 add_generation_prompt=True,
                 **self._named_tokens,
             )

@@ -1,0 +1,140 @@
+"""Writes the llguidance grammar of a reply, which the parser then reads without fail."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from twinserve_gateway.formats.calls import Schema, is_any_string, properties
+from twinserve_gateway.formats.syntax import (
+    KEY_CLOSE,
+    KEY_OPEN,
+    THINK_CLOSE,
+    THINK_OPEN,
+    VALUE_CLOSE,
+    VALUE_OPEN,
+    CallSyntax,
+    Thinking,
+)
+
+# With unbounded whitespace, a model that is denied the token it wants can emit spaces for ever.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_NEWLINES = r"/\n{1,2}/?"
+_ANY_TEXT = "/(?s:.*)/"
+
+
+class GrammarWriter:
+    """Writes one grammar. Each method returns a Lark expression, and may add rules that it uses."""
+
+    def __init__(self, tokens: Mapping[str, int], special: frozenset[str]) -> None:
+        """`tokens` are the marks that are one token. Those in `special` match no Lark text."""
+        self._tokens = tokens
+        self._special = special
+        self._token = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
+        self._rules: dict[str, str] = {}
+
+    def reply(self, thinking: Thinking, answers: list[str]) -> str:
+        """The whole grammar: any reasoning, and then one of the answers."""
+        reasoning = ""
+        if thinking is not Thinking.NEVER:
+            reasoning = f"{self._until(THINK_CLOSE)} {_NEWLINES}"
+        if thinking is Thinking.ALLOWED:
+            reasoning = f"({_NEWLINES} {self._text(THINK_OPEN)} {reasoning})?"
+        rules = (f"{name}{definition}" for definition, name in self._rules.items())
+        return "\n".join([f"start: {reasoning} ({' | '.join(answers)})", *rules])
+
+    def content(self, body: str) -> str:
+        """From a Lark rule body. A JSON schema's own `x-guidance` options are kept."""
+        if body.startswith("%json"):
+            schema = json.loads(body.removeprefix("%json"))
+            if not (isinstance(schema, dict) and "x-guidance" in schema):
+                return self._json(schema)
+        return self._rule(body)
+
+    def calls(self, syntax: CallSyntax, schemas: Mapping[str, Schema], *, parallel: bool) -> str:
+        call = self._rule(" | ".join(self._call(syntax, *tool) for tool in schemas.items()))
+        more = ""
+        if parallel and not syntax.one_call_per_turn:
+            between = _NEWLINES if syntax.tagged else self._text(syntax.between)
+            more = f"({between} {call})*"
+        first = self._text(syntax.first)
+        if syntax.other_first:
+            first = f"({first} | {self._text(syntax.other_first)})"
+        return f"{first} {call} {more} {self._text(syntax.last)}"
+
+    def _call(self, syntax: CallSyntax, name: str, schema: Schema) -> str:
+        if syntax.numbered_ids:
+            head = self._text(f"{syntax.before_name}{name}:")
+            head += f" /[0-9]{{1,4}}/ {self._text(syntax.before_arguments)}"
+        else:
+            head = self._text(syntax.before_name + name + syntax.before_arguments)
+        if syntax.tagged:
+            arguments = self._tagged_arguments(schema)
+        else:
+            arguments = self._json({**schema, "type": "object"})
+        return f"{head} {arguments} {self._text(syntax.after_arguments)}"
+
+    def _tagged_arguments(self, schema: Schema) -> str:
+        required = schema.get("required", [])
+        if not (isinstance(required, list) and all(isinstance(key, str) for key in required)):
+            raise ValueError("a schema's `required` must be a list of strings")
+        listed = properties(schema)
+        arguments = []
+        for key, each in (listed | {key: {} for key in required if key not in listed}).items():
+            arguments.append(
+                f"({_NEWLINES} {self._text(KEY_OPEN + key + KEY_CLOSE)} {_NEWLINES} "
+                f"{self._text(VALUE_OPEN)} {self._tagged_value(each, schema)})"
+                + ("" if key in required else "?")
+            )
+        return " ".join([*arguments, _NEWLINES])
+
+    def _tagged_value(self, schema: Any, root: Schema) -> str:
+        if is_any_string(schema):
+            return self._until(VALUE_CLOSE)
+        if isinstance(schema, dict):
+            choices = schema.get("enum")
+            if _are_words(choices):
+                return f"({' | '.join(self._text(word + VALUE_CLOSE) for word in choices or ())})"
+            schema = {key: root[key] for key in ("$defs", "definitions") if key in root} | schema
+        # Any other string is written in quotes, so that the whole of its schema holds.
+        return f"{self._json(schema)} {self._text(VALUE_CLOSE)}"
+
+    def _json(self, schema: Any) -> str:
+        if schema is True:
+            schema = {}
+        if isinstance(schema, dict):
+            schema = schema | {"x-guidance": _JSON_STYLE}
+        return self._rule(f"%json {json.dumps(schema)}")
+
+    def _text(self, text: str) -> str:
+        """Exactly this text, with each mark as the one token that the model knows it by."""
+        return " ".join(
+            f"<[{self._tokens[part]}]>" if part in self._tokens else _literal(part)
+            for part in self._token.split(text)
+            if part
+        )
+
+    def _until(self, mark: str) -> str:
+        """Any text, up to and with the first `mark`."""
+        if mark not in self._special:
+            return self._rule(f"{_ANY_TEXT} {_literal(mark)}", options="[lazy]")
+        without_mark = f"{_ANY_TEXT} & ~({_ANY_TEXT} {_literal(mark)} {_ANY_TEXT})"
+        return f"{self._rule(without_mark, prefix='TEXT')} {self._text(mark)}"
+
+    def _rule(self, body: str, *, options: str = "", prefix: str = "rule") -> str:
+        """Equal rules get one name. An upper-case name makes a terminal."""
+        return self._rules.setdefault(f"{options}: {body}", f"{prefix}_{len(self._rules)}")
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _are_words(choices: Any) -> bool:
+    """Whether these are strings that no reader could take for JSON or for a tag."""
+    word = re.compile(r"(?!true$|false$|null$|NaN$|Infinity$)[^\W\d][^<]*(?<!\s)")
+    return (
+        isinstance(choices, list)
+        and bool(choices)
+        and all(isinstance(choice, str) and word.fullmatch(choice) for choice in choices)
+    )
