@@ -38,11 +38,11 @@ class Kernels(Protocol):
 
     # Weights
 
-    def pack_matrix(self, weight: Tensor) -> Packed:
-        """[outputs, inputs], for `linear`, `embed` and `route`."""
+    def pack_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Packed:
+        """[outputs, inputs], for `linear`, `embed` and `route`. A bias is for `linear` alone."""
 
-    def pack_mlp(self, weights: GatedWeights) -> Packed:
-        """For `mlp`."""
+    def pack_mlp(self, weights: GatedWeights, biases: GatedWeights | None = None) -> Packed:
+        """For `mlp`. `biases` has a vector for each of the three matrices."""
 
     def pack_experts(self, count: int, load: Callable[[int], GatedWeights]) -> Packed:
         """For `experts`. `load` is called once per expert, so that only one is unpacked at once."""
@@ -87,7 +87,7 @@ class Kernels(Protocol):
         """Does `residual += scale * update` in place, and returns the norm of the sum."""
 
     def linear(self, x: Tensor, matrix: Packed, batch: Batch, out: Tensor | None = None) -> Tensor:
-        """`x @ matrix.T`. `out`, if given, is contiguous and fp32, and takes the unrounded sums."""
+        """`x @ matrix.T + bias`. An `out` is contiguous and fp32, and takes the unrounded sums."""
 
     def mlp(self, x: Tensor, weights: Packed, limit: float, batch: Batch) -> Tensor:
         """`down(min(silu(gate(x)), limit) * clamp(up(x), -limit, limit))`; `limit` may be inf."""

@@ -16,6 +16,7 @@ from tests.support.tiny_models import (
     random_prompt,
 )
 from twinserve_common.errors import StartupError
+from twinserve_engine.models.families import read_model_config
 
 
 def assert_matches(model, folder, **settings):
@@ -128,6 +129,21 @@ def test_narrow_weights_are_computed_in_fp32(tmp_path, dtype):
     assert_matches(model, tmp_path)
 
 
+def test_yarn_added_by_hand_keeps_the_base_and_extends_the_context(editable):
+    _, folder = editable("llama")
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    edit_config(folder, rope_scaling=yarn)
+    config = read_model_config(folder)
+    assert (config.stages[0].block.rotary.theta, config.max_positions) == (1e3, 4096)
+
+
+def test_a_trained_head_is_not_dropped_for_the_tied_embedding(editable):
+    _, folder = editable("llama")
+    edit_config(folder, tie_word_embeddings=True)
+    with pytest.raises(StartupError, match="set tie_word_embeddings to false"):
+        LocalEngine(folder)
+
+
 def test_config_with_a_bom_and_crlf(editable):
     model, folder = editable("llama")
     path = folder / "config.json"
@@ -154,7 +170,7 @@ NORM = "model.layers.1.input_layernorm.weight"
     ("edit", "message"),
     [
         (lambda t: {name: t[name] for name in t if name != NORM}, f"lacks {NORM}"),
-        (lambda t: t | {"model.layers.0.self_attn.q_proj.bias": t[NORM]}, "q_proj.bias, which"),
+        (lambda t: t | {"model.layers.0.self_attn.q_norm.weight": t[NORM]}, "weight, which"),
         (lambda t: t | {NORM: t[NORM][:70]}, r"shape \[70\], but the config implies \[72\]"),
         (lambda t: t | {NORM: t[NORM].to(torch.int8)}, "is I8"),
     ],
@@ -186,6 +202,7 @@ def test_a_truncated_shard_is_refused(editable):
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ("qwen3", {"use_sliding_window": True}, "use_sliding_window"),
         ("granitemoe", {"num_experts_per_tok": 7}, "cannot pick 7 experts"),
+        ("kimi_linear", {"attention_bias": True}, "attention_bias=True is not supported"),
         ("kimi_linear", {"attn_res_block_size": 4}, "attn_res_block_size"),
         ("bailing_hybrid", {"architectures": ["BailingMoeV2_5ForCausalLM"]}, "Ling 2"),
     ],

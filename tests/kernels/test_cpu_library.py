@@ -1,5 +1,6 @@
 """The disk cache of compiled kernels, and their portability."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import twinserve_kernels
 from twinserve_kernels.cpu import library
 from twinserve_kernels.cpu.kernel import Kernel
 from twinserve_kernels.cpu.pointers import Floats, Pointers
-from twinserve_kernels.cpu.tile import Tile
+from twinserve_kernels.cpu.tile import BF16, FP16, Tile
 
 
 @Kernel
@@ -34,6 +35,16 @@ def test_a_second_load_compiles_nothing_unless_the_file_is_damaged(compilations)
     path.write_bytes(path.read_bytes()[:-1])
     assert library.load_kernels([fill])[fill] and library.load_kernels([fill])[fill]
     assert len(compilations) == 2
+
+
+def test_only_files_that_have_long_gone_unused_are_removed(compilations):
+    library.load_kernels([fill])
+    used = library.cache_path([fill])
+    stale, recent = (shutil.copy(used, used.with_name(f"cpu-kernels-{n}.bin")) for n in "ab")
+    for path in used, stale:
+        os.utime(path, (0, 0))
+    library.load_kernels([fill])
+    assert set(used.parent.iterdir()) == {used, recent}
 
 
 def test_kernels_load_without_a_writable_cache(compilations, tmp_path, caplog):
@@ -60,8 +71,9 @@ def test_a_change_to_any_source_file_misses_the_cache(tmp_path):
         ("x86_64-unknown-linux-gnu", "haswell", "vfmadd", "ymm"),
     ],
 )
-def test_the_tile_is_vector_code_on_other_processors(triple, cpu, instruction, register):
-    multiply = Tile(bf16=True).build()
+@pytest.mark.parametrize("storage", [BF16, FP16])
+def test_the_tile_is_vector_code_on_other_processors(storage, triple, cpu, instruction, register):
+    multiply = Tile(storage=storage).build()
 
     @Kernel
     def product(depth: int, rows: Pointers, panel: Floats, out: Floats) -> None:

@@ -53,6 +53,23 @@ def test_mlp(kernels, dtype, limit):
     assert_close(kernels, out, reference.mlp(x, weights, limit))
 
 
+@pytest.mark.parametrize("rows", [1, 11])
+def test_biases(kernels, rows):
+    x, batch = inputs.activations(kernels, rows, 70), inputs.plain_batch(kernels, rows)
+    weights = inputs.gated_weights(70, 83)
+    biases = tuple(torch.randn(len(weight)).bfloat16() for weight in weights)
+
+    def project(x, index):
+        return reference.linear(x, weights[index]) + reference.exact(biases[index])
+
+    matrix = kernels.pack_matrix(weights[0], biases[0])
+    for out in None, inputs.floats(kernels, torch.zeros(rows, 83)):
+        assert_close(kernels, kernels.linear(x, matrix, batch, out), project(x, 0))
+    expected = project(torch.nn.functional.silu(project(x, 0)) * project(x, 1), 2)
+    out = kernels.mlp(x, kernels.pack_mlp(weights, biases), math.inf, batch)
+    assert_close(kernels, out, expected)
+
+
 def test_mlp_with_saturated_gates(kernels):
     x = inputs.activations(kernels, 4, 16)
     gate, up, down = inputs.gated_weights(16, 32)

@@ -64,6 +64,7 @@ FAMILIES = {
     "qwen3_moe": GQA
     | {
         "head_dim": 24,
+        "attention_bias": True,
         "moe_intermediate_size": 28,
         "num_experts": 8,
         "num_experts_per_tok": 2,
@@ -81,6 +82,8 @@ FAMILIES = {
     },
     "llama": GQA
     | {
+        "attention_bias": True,
+        "mlp_bias": True,
         "rope_parameters": {
             "rope_type": "llama3",
             "rope_theta": 1e3,
@@ -88,7 +91,7 @@ FAMILIES = {
             "low_freq_factor": 1.0,
             "high_freq_factor": 4.0,
             "original_max_position_embeddings": 64,
-        }
+        },
     },
 }
 
@@ -102,7 +105,7 @@ def build(family, **overrides):
     for name, tensor in model.state_dict().items():
         if "norm" in name:
             tensor.uniform_(0.5, 1.5)
-        elif name.endswith("correction_bias"):
+        elif name.endswith(("correction_bias", ".bias")):
             tensor.normal_(0, 0.1)
         elif name.endswith("A_log"):
             tensor.uniform_(-0.5, 0.5)

@@ -101,7 +101,16 @@ class Weights:
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def matrix(self, *modules: str) -> Packed:
-        return self.kernels.pack_matrix(self.stack(*modules))
+        bias = None
+        if f"{modules[0]}.bias" in self.shapes:
+            bias = torch.cat([self.bias(module) for module in modules])
+        return self.kernels.pack_matrix(self.stack(*modules), bias)
+
+    def bias(self, module: str) -> Tensor:
+        """Where ranks divide a matrix's inputs, their outputs are summed, so only one adds it."""
+        bias, matrix = self.read(f"{module}.bias"), f"{module}.weight"
+        is_summed = self.shapes[matrix][1] < self.source.shapes[self.prefix + matrix][1]
+        return torch.zeros_like(bias) if is_summed and self.sharding.index else bias
 
     def constant(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.kernels.device, torch.float32).contiguous()
@@ -117,3 +126,7 @@ class Block(Protocol):
 
 def prefixed(prefix: str, shapes: Shapes) -> Shapes:
     return {prefix + name: shape for name, shape in shapes.items()}
+
+
+def bias_shapes(matrices: Shapes) -> Shapes:
+    return {name.removesuffix("weight") + "bias": shape[:1] for name, shape in matrices.items()}

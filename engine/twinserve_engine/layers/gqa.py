@@ -5,7 +5,7 @@ from typing import Self
 
 from torch import Tensor
 
-from twinserve_engine.layers.block import KvShape, LayerCache, Rows, Shapes, Weights
+from twinserve_engine.layers.block import KvShape, LayerCache, Rows, Shapes, Weights, bias_shapes
 from twinserve_engine.layers.rotary import RotaryConfig
 from twinserve_engine.ranks.topology import Sharding
 from twinserve_kernels.parameters import GqaParameters
@@ -20,6 +20,7 @@ class GqaConfig:
     rotary: RotaryConfig
     # Of the per-head norms on queries and keys, where the model has them.
     head_norm_eps: float | None = None
+    biased: bool = False
 
     @property
     def kv_shape(self) -> KvShape:
@@ -38,6 +39,8 @@ class GqaConfig:
             "v_proj.weight": (self.kv_heads * self.head_dim, hidden),
             "o_proj.weight": (hidden, self.heads * self.head_dim),
         }
+        if self.biased:
+            shapes |= bias_shapes(shapes)
         if self.head_norm_eps is not None:
             shapes |= {"q_norm.weight": (self.head_dim,), "k_norm.weight": (self.head_dim,)}
         return shapes

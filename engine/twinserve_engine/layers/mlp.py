@@ -6,7 +6,7 @@ from typing import Self
 
 from torch import Tensor
 
-from twinserve_engine.layers.block import LayerCache, Rows, Shapes, Weights
+from twinserve_engine.layers.block import LayerCache, Rows, Shapes, Weights, bias_shapes
 from twinserve_engine.ranks.topology import Sharding
 from twinserve_kernels.interface import GatedWeights
 
@@ -16,16 +16,18 @@ class MlpConfig:
     width: int
     # Clamps the activated gate and the up projection.
     limit: float = math.inf
+    biased: bool = False
 
     def shard(self, sharding: Sharding) -> Self:
         return replace(self, width=sharding.divide(self.width, "feed-forward channels"))
 
     def shapes(self, hidden: int) -> Shapes:
-        return {
+        shapes: Shapes = {
             "gate_proj.weight": (self.width, hidden),
             "up_proj.weight": (self.width, hidden),
             "down_proj.weight": (hidden, self.width),
         }
+        return shapes | bias_shapes(shapes) if self.biased else shapes
 
 
 def read_gated(weights: Weights) -> GatedWeights:
@@ -35,7 +37,10 @@ def read_gated(weights: Weights) -> GatedWeights:
 class Mlp:
     def __init__(self, config: MlpConfig, weights: Weights) -> None:
         self._kernels = weights.kernels
-        self._weights = weights.kernels.pack_mlp(read_gated(weights))
+        biases = None
+        if config.biased:
+            biases = weights.bias("gate_proj"), weights.bias("up_proj"), weights.bias("down_proj")
+        self._weights = weights.kernels.pack_mlp(read_gated(weights), biases)
         self._limit = config.limit
 
     def __call__(self, x: Tensor, rows: Rows, cache: LayerCache) -> Tensor:

@@ -59,6 +59,7 @@ class Checkpoint:
         self._open_shard: Any = None
         self._open_path: Path | None = None
         self._mapped_bytes = 0
+        spare_head = None
         for path in shards:
             for name, stored in _list_shard(path):
                 if name in self._stored:
@@ -66,6 +67,8 @@ class Checkpoint:
                 if name in self.shapes:
                     _check(stored, self.shapes[name])
                     self._stored[name] = stored
+                elif name == f"{HEAD}.weight":
+                    spare_head = stored
                 elif not _is_unused_by_design(name, config):
                     raise StartupError(
                         f"{path} holds {stored.key}, which the config has no use for"
@@ -73,6 +76,11 @@ class Checkpoint:
         if missing := [name for name in self.shapes if name not in self._stored]:
             others = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
             raise StartupError(f"the checkpoint lacks {missing[0]}{others}")
+        if spare_head and not _start_alike(spare_head, self._stored[f"{EMBEDDING}.weight"]):
+            raise StartupError(
+                f"{spare_head.key} differs from the embedding, but config.json ties them; "
+                "set tie_word_embeddings to false to use it"
+            )
 
     @property
     def bytes(self) -> int:
@@ -145,8 +153,11 @@ def _check(stored: _Stored, shape: tuple[int, ...]) -> None:
 
 def _is_unused_by_design(name: str, config: ModelConfig) -> bool:
     layer = re.match(r"model\.layers\.(\d+)\.", name)
-    return (
-        (layer is not None and int(layer[1]) in config.draft_layers)
-        or (name == f"{HEAD}.weight" and config.tied_embedding)
-        or name.endswith(".rotary_emb.inv_freq")
-    )
+    is_draft = layer is not None and int(layer[1]) in config.draft_layers
+    return is_draft or name.endswith(".rotary_emb.inv_freq")
+
+
+def _start_alike(*tables: _Stored) -> bool:
+    """Training a head moves all its rows, so a few tell it from a copy, in whatever dtype."""
+    first, second = (safe_open(t.shard, "pt").get_slice(t.key)[:64].bfloat16() for t in tables)
+    return torch.equal(first, second)

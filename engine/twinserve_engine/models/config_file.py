@@ -69,14 +69,14 @@ class ConfigFile:
 
     def model(self, stages: tuple[Stage, ...], norm_eps: float) -> ModelConfig:
         """The model made of `stages`, with the settings that all families spell alike."""
-        self.require(hidden_act="silu", attention_bias=False, mlp_bias=False)
+        self.require(hidden_act="silu")
         if self.has("quantization_config"):
             method = self.section("quantization_config").text("quant_method", "unnamed")
             raise ValueError(f"quantised checkpoints ({method}) are not supported")
         return ModelConfig(
             vocab_size=self.size("vocab_size"),
             hidden_size=self.size("hidden_size"),
-            max_positions=self.size("max_position_embeddings"),
+            max_positions=self._max_positions,
             norm_eps=norm_eps,
             tied_embedding=self.flag("tie_word_embeddings", False),
             dtype=self.text("dtype", "bfloat16"),
@@ -87,7 +87,10 @@ class ConfigFile:
         if dim % 2:
             raise ValueError(f"rotary embeddings need an even head width, not {dim}")
         rope = self._rope
-        theta = rope.number("rope_theta", self.number("rope_theta", default_theta))
+        # A rope_scaling that was added by hand leaves the base where transformers saved it.
+        theta = default_theta
+        for section in self, self.section("rope_parameters"), rope:
+            theta = section.number("rope_theta", theta)
         kind = rope.text("rope_type", "default")
         if kind == "default":
             return RotaryConfig(dim, theta)
@@ -111,6 +114,15 @@ class ConfigFile:
     @property
     def yarn_gain_on_all_channels(self) -> float:
         return _yarn_gain(self._rope.number("factor", 1), self._rope.number("mscale_all_dim", 0))
+
+    @property
+    def _max_positions(self) -> int:
+        """YaRN is switched on by adding rope_scaling, with the stated length left as it was."""
+        stated, rope = self.size("max_position_embeddings"), self._rope
+        if rope.text("rope_type", "default") != "yarn":
+            return stated
+        original = rope.size("original_max_position_embeddings", 0, minimum=0)
+        return max(stated, int(original * rope.number("factor")))
 
     @property
     def _rope(self) -> "ConfigFile":

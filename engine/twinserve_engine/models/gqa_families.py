@@ -11,7 +11,8 @@ from twinserve_engine.moe.block import MoeConfig
 
 
 def llama(file: ConfigFile) -> ModelConfig:
-    return _stack(file, _attention(file), lambda _: _dense(file))
+    mlp = replace(_dense(file), biased=file.flag("mlp_bias", False))
+    return _stack(file, _attention(file), lambda _: mlp)
 
 
 def qwen3(file: ConfigFile) -> ModelConfig:
@@ -63,7 +64,8 @@ def _attention(file: ConfigFile, default_head_dim: int | None = None) -> GqaConf
     if heads % kv_heads:
         raise ValueError(f"num_key_value_heads={kv_heads} does not divide the {heads} heads")
     head_dim = file.size("head_dim", default_head_dim or file.size("hidden_size") // heads)
-    return GqaConfig(heads, kv_heads, head_dim, head_dim**-0.5, file.rotary(head_dim))
+    rotary, biased = file.rotary(head_dim), file.flag("attention_bias", False)
+    return GqaConfig(heads, kv_heads, head_dim, head_dim**-0.5, rotary, biased=biased)
 
 
 def _qwen_attention(file: ConfigFile, default_head_dim: int | None = None) -> GqaConfig:

@@ -96,6 +96,7 @@ def _stack(
 
 
 def _mla(file: ConfigFile) -> MlaConfig:
+    file.require(attention_bias=False)
     nope_dim, rope_dim = file.size("qk_nope_head_dim"), file.size("qk_rope_head_dim")
     return MlaConfig(
         heads=file.size("num_attention_heads"),

@@ -6,7 +6,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from twinserve_kernels.cpu.pointers import I32, I64, call_function
-from twinserve_kernels.cpu.target import IS_X86
+from twinserve_kernels.cpu.target import IS_ARM, IS_X86
 
 
 @intrinsic
@@ -40,6 +40,8 @@ def pause(_):
     def emit(context, builder, signature, args):
         if IS_X86:
             call_function(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif IS_ARM:  # Its `yield` takes no time, so a count of spins would last almost none.
+            call_function(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
 
     return types.void(), emit
 

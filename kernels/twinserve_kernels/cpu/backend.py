@@ -58,11 +58,19 @@ class CpuKernels:
 
     # Weights
 
-    def pack_matrix(self, weight: Tensor) -> Matrices:
-        return packing.pack_matrices(self._launcher, [weight])
+    def pack_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrices:
+        matrix = packing.pack_matrices(self._launcher, [weight])
+        return matrix if bias is None else packing.with_bias(self._launcher, matrix, bias)
 
-    def pack_mlp(self, weights: GatedWeights) -> Mlps:
-        return self.pack_experts(1, lambda _: weights)
+    def pack_mlp(self, weights: GatedWeights, biases: GatedWeights | None = None) -> Mlps:
+        packed = self.pack_experts(1, lambda _: weights)
+        if biases is None:
+            return packed
+        gate, up, down = biases
+        return Mlps(
+            packing.with_bias(self._launcher, packed.gate_up, gate, up),
+            packing.with_bias(self._launcher, packed.down, down),
+        )
 
     def pack_experts(self, count: int, load: Callable[[int], GatedWeights]) -> Mlps:
         for index in range(count):

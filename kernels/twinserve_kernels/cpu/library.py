@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from twinserve_kernels.cpu.target import CPU_FEATURES, CPU_NAME
 logger = logging.getLogger(__name__)
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_UNUSED_SECONDS_BEFORE_REMOVAL = 30 * 24 * 3600
 
 
 def load_kernels(kernels: Sequence[Kernel]) -> dict[Kernel, int]:
@@ -34,6 +36,7 @@ def load_kernels(kernels: Sequence[Kernel]) -> dict[Kernel, int]:
         logger.info("Compiling the CPU kernels, once for this machine")
         code = machine.emit_object(link(kernels, machine))
         _write(path, code)
+    _remove_unused(path)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -99,3 +102,12 @@ def _write(path: Path, code: bytes) -> None:
             draft.replace(path)
     except OSError as error:
         logger.warning("Cannot cache the CPU kernels; set XDG_CACHE_HOME to a folder: %s", error)
+
+
+def _remove_unused(used: Path) -> None:
+    """Goes by the time of last use, since other versions and machines may share the folder."""
+    with suppress(OSError):
+        os.utime(used)
+        for path in used.parent.glob("cpu-kernels-*.bin"):
+            if time.time() - path.stat().st_mtime > _UNUSED_SECONDS_BEFORE_REMOVAL:
+                path.unlink()

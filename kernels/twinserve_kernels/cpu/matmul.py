@@ -2,6 +2,7 @@
 
 from twinserve_kernels.cpu.activations import silu
 from twinserve_kernels.cpu.kernel import Kernel, compiled
+from twinserve_kernels.cpu.norms import add_scaled
 from twinserve_kernels.cpu.packing import STRIP_PANELS, STRIP_WIDTH, Matrices
 from twinserve_kernels.cpu.pointers import (
     Ints,
@@ -12,14 +13,15 @@ from twinserve_kernels.cpu.pointers import (
     stack_pointers,
 )
 from twinserve_kernels.cpu.simd import LANES, load, maximum, minimum, store_part
-from twinserve_kernels.cpu.tile import TILE_ROWS, Tile
+from twinserve_kernels.cpu.tile import BF16, FP16, FP32, TILE_ROWS, Tile
 
 BLOCK_ROWS = 16 * TILE_ROWS
 """The most rows in a task of `linear`."""
 
 _PREFETCH_BYTES = 1024
 
-_multiply_bf16 = Tile(STRIP_PANELS, bf16=True).build()
+_multiply_bf16 = Tile(STRIP_PANELS, BF16).build()
+_multiply_fp16 = Tile(STRIP_PANELS, FP16).build()
 _multiply_fp32 = Tile(STRIP_PANELS).build()
 
 
@@ -49,7 +51,7 @@ def multiply_strip(
     # A single tile is bound by memory, and prefetches just ahead of itself. Several are bound by
     # arithmetic, and each prefetches a share of the next strip.
     tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
-    ahead_step = (LANES * (2 if weights.bf16 else 4) + tiles - 1) // tiles
+    ahead_step = (LANES * (4 if weights.storage == FP32 else 2) + tiles - 1) // tiles
     ahead = weights.data + next_strip * weights.strip_bytes
     if tiles == 1:
         ahead = panels + _PREFETCH_BYTES
@@ -58,14 +60,18 @@ def multiply_strip(
         count = min(TILE_ROWS, end - start)
         for r in range(count):
             rows[r] = x[start + r if is_null(sources) else sources[start + r]]
-        if weights.bf16:
+        if weights.storage == BF16:
             _multiply_bf16(rows, 0, count, weights.inputs, panels, sums, ahead, ahead_step)
+        elif weights.storage == FP16:
+            _multiply_fp16(rows, 0, count, weights.inputs, panels, sums, ahead, ahead_step)
         else:
             _multiply_fp32(rows, 0, count, weights.inputs, panels, sums, ahead, ahead_step)
         ahead = ahead + ahead_step * weights.inputs
 
         for r in range(count):
             source = sums + r * STRIP_WIDTH
+            if not is_null(weights.bias):
+                add_scaled(source, weights.bias + strip * STRIP_WIDTH, 1.0, STRIP_WIDTH)
             for column in range(first_output, end_output, LANES):
                 result = load(source)
                 source = source + LANES

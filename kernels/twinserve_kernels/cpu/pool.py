@@ -40,6 +40,10 @@ _LAUNCH, _LAUNCH_COUNT, _UNFINISHED, _RUNNING, _RANGES = range(0, 5 * _SPACING, 
 _SPINS = 1500
 _TURNS_BEFORE_SLEEP = 6000
 
+# Kernels keep their scratch on the stack, several rows of logits at the most. A thread's default
+# can be as little as 2 MB, which is what glibc gives under `ulimit -s unlimited`.
+_STACK_BYTES = 32 << 20
+
 
 def launch_words(
     function: int, units: int, live_units: int, tasks_per_unit: int, arguments: list[int]
@@ -57,6 +61,8 @@ class ThreadPool:
         self._lock = threading.Lock()
         self._alarms = [threading.Event() for _ in range(1, threads)]
         closed = threading.Event()
+        # Left in force, because a caller that starts later runs tasks on its own stack too.
+        threading.stack_size(_STACK_BYTES)
         for index, alarm in enumerate(self._alarms, start=1):
             args = entry(addresses[assist]), index, self._shared, threads, alarm, closed
             threading.Thread(target=_help, args=args, name=f"kernels-{index}", daemon=True).start()

@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from twinserve_kernels.cpu.pointers import F32, FLOATS, I32, I64, call_function
+from twinserve_kernels.cpu.target import CPU_FEATURES, IS_X86
 
 LANES = 16
 
@@ -57,6 +58,27 @@ def emit_load(builder, pointer, vector_type):
 
 def emit_store(builder, pointer, vector):
     builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
+
+
+def emit_widen_fp16(builder, bits, in_hardware=not IS_X86 or "+f16c" in CPU_FEATURES):
+    """A vector of fp16 bit patterns as floats. Exact for every finite value."""
+    floats = ir.VectorType(F32, LANES)
+    if in_hardware:
+        return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), floats)
+    # LLVM would call a library that the process may lack. This moves the sign, exponent and
+    # mantissa into place, then corrects the exponent's bias.
+    moved = builder.shl(builder.sext(bits, ir.VectorType(I32, LANES)), constant_lanes([13] * LANES))
+    moved = builder.and_(moved, constant_lanes([~0x70000000] * LANES))
+    return builder.fmul(builder.bitcast(moved, floats), floats([2.0**112] * LANES))
+
+
+@intrinsic
+def float_from_fp16(_, bits):
+    def emit(context, builder, signature, args):
+        widened = emit_widen_fp16(builder, emit_splat(builder, args[0]))
+        return builder.extract_element(widened, I32(0))
+
+    return types.float32(types.uint16), emit
 
 
 def _lanewise(emit):

@@ -14,6 +14,7 @@ CPU_FEATURES: str = (
     llvm.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 )
 IS_X86: bool = llvm.get_process_triple().startswith("x86")
+IS_ARM: bool = llvm.get_process_triple().startswith(("aarch64", "arm64"))
 
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:

@@ -25,10 +25,14 @@ from twinserve_kernels.cpu.simd import (
     emit_load,
     emit_splat,
     emit_store,
+    emit_widen_fp16,
 )
 from twinserve_kernels.cpu.target import CPU_FEATURES
 
 TILE_ROWS = 6
+
+FP32, BF16, FP16 = range(3)
+"""How a panel's numbers are stored."""
 
 # Vectors of sums that fit in registers beside the weights of several panels.
 _ACCUMULATORS = 24 if "+avx512f" in CPU_FEATURES else 4
@@ -37,7 +41,7 @@ _ACCUMULATORS = 24 if "+avx512f" in CPU_FEATURES else 4
 @dataclass(frozen=True)
 class Tile:
     panels: int = 1
-    bf16: bool = False
+    storage: int = FP32
     transposed: bool = False
 
     def build(self):
@@ -83,7 +87,7 @@ class Tile:
         def at(pointer, index, scale=1):
             return builder.gep(pointer, [builder.mul(index, I64(scale))])
 
-        step_bytes = LANES * (2 if self.bf16 else 4)
+        step_bytes = LANES * (4 if self.storage == FP32 else 2)
         offsets = [builder.mul(column, builder.mul(depth, I64(step_bytes))) for column in columns]
         panels, ahead = (builder.bitcast(p, I8.as_pointer()) for p in (panels, ahead))
         row_starts = [] if self.transposed else [builder.load(at(rows, r)) for r in indices]
@@ -102,7 +106,7 @@ class Tile:
                 for weight, total in zip(weights, row_sums, strict=True):
                     builder.store(emit_fma(builder, x, weight, builder.load(total)), total)
 
-        # A turn of the loop takes one cache line of each panel: one step in fp32, two in bf16.
+        # A turn of the loop takes one cache line of each panel: one step in fp32, otherwise two.
         steps = CACHE_LINE // step_bytes
         with cgutils.for_range(builder, builder.udiv(depth, I64(steps))) as loop:
             k = builder.mul(loop.index, I64(steps))
@@ -112,7 +116,7 @@ class Tile:
                 accumulate(builder.add(k, I64(step)))
             loop_body = builder.block
         _forbid_unrolling(loop_body.terminator)
-        if self.bf16:
+        if steps == 2:
             with builder.if_then(builder.trunc(depth, ir.IntType(1))):
                 accumulate(builder.sub(depth, I64(1)))
 
@@ -123,8 +127,11 @@ class Tile:
 
     def _load(self, builder, address):
         vector_type = ir.VectorType(F32, LANES)
-        if not self.bf16:
+        if self.storage == FP32:
             return emit_load(builder, address, vector_type)
+        if self.storage == FP16:
+            bits = emit_load(builder, address, ir.VectorType(ir.IntType(16), LANES))
+            return emit_widen_fp16(builder, bits)
         half = LANES // 2
         pairs = emit_load(builder, address, ir.VectorType(I32, half))
         low = builder.shl(pairs, constant_lanes([16] * half))

@@ -1,7 +1,7 @@
 """`Kernels` on a GPU. The interface documents the operations."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 
 import torch
@@ -51,11 +51,16 @@ class TritonKernels:
         self._launch = launcher or Launcher(describe_gpu(device))
         self._graphs = GraphRecorder(device) if device.type == "cuda" else None
 
-    def pack_matrix(self, weight: Tensor) -> Matrix:
-        return pack_matrix(weight, self.device, self.dtype)
+    def pack_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        matrix = pack_matrix(weight, self.device, self.dtype)
+        return matrix if bias is None else replace(matrix, bias=bias.to(matrix.values))
 
-    def pack_mlp(self, weights: GatedWeights) -> GatedBlocks:
-        return self.pack_experts(1, lambda _: weights)
+    def pack_mlp(self, weights: GatedWeights, biases: GatedWeights | None = None) -> GatedBlocks:
+        blocks = self.pack_experts(1, lambda _: weights)
+        if biases is None:
+            return blocks
+        gate, up, down = (bias.to(blocks.down) for bias in biases)
+        return replace(blocks, gate_up_bias=torch.stack([gate, up], 1).flatten(), down_bias=down)
 
     def pack_experts(self, count: int, load: Callable[[int], GatedWeights]) -> GatedBlocks:
         return pack_gated(count, load, self.device, self.dtype)
@@ -98,12 +103,13 @@ class TritonKernels:
 
     def linear(self, x: Tensor, matrix: Matrix, batch: Batch, out: Tensor | None = None) -> Tensor:
         if out is None:
-            return torch.mm(x, matrix.values.T)
-        return dense.multiply_unrounded(x, matrix.values, out)
+            return torch.nn.functional.linear(x, matrix.values, matrix.bias)
+        dense.multiply_unrounded(x, matrix.values, out)
+        return out if matrix.bias is None else out.add_(matrix.bias)
 
     def mlp(self, x: Tensor, weights: GatedBlocks, limit: float, batch: Batch) -> Tensor:
         # Each row would read the same matrices again, which soon costs more than a third launch.
-        if len(x) > 1:
+        if len(x) > 1 or weights.down_bias is not None:
             return dense.mlp(self._launch, x, weights, limit)
         return few_rows.gated_blocks(
             self._launch, x, weights, None, None, limit, None, batch.live_rows

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import linear
 
 from twinserve_kernels.triton.blocks import below, swiglu
 from twinserve_kernels.triton.launcher import Launcher
@@ -21,13 +22,13 @@ def multiply_unrounded(x: Tensor, matrix: Tensor, out: Tensor) -> Tensor:
 
 
 def mlp(launch: Launcher, x: Tensor, blocks: GatedBlocks, limit: float) -> Tensor:
-    projected = torch.mm(x, blocks.gate_up[0].T)
+    projected = linear(x, blocks.gate_up[0], blocks.gate_up_bias)
     rows, width = len(x), blocks.down.shape[2]
     activated = x.new_empty((rows, width))
     block = min(triton.next_power_of_2(width), _ACTIVATION_BLOCK)
     grid = rows, triton.cdiv(width, block)
     launch(_activate, grid, projected, activated, float(limit), WIDTH=width, BLOCK=block)
-    return torch.mm(activated, blocks.down[0].T)
+    return linear(activated, blocks.down[0], blocks.down_bias)
 
 
 @triton.jit

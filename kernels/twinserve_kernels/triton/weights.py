@@ -17,6 +17,7 @@ class Matrix:
     # What a router reads, since rounding its weights would change which experts it picks. This is
     # `values` itself unless the matrix came in another dtype and is small enough to be a router's.
     exact: Tensor
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,9 @@ class GatedBlocks:
     # halves of an activation in one thread.
     gate_up: Tensor
     down: Tensor  # [count, hidden, width]
+    # Only an MLP has these.
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
 
 def pack_matrix(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Matrix:
