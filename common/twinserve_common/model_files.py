@@ -35,10 +35,19 @@ def fetch_weights(model: str, revision: str | None, report: Callable[[str], None
     return [folder / name for name in names]
 
 
+def read_text(path: Path) -> str:
+    """Whatever byte-order mark and line ends an editor gave it."""
+    try:
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        content = json.loads(read_text(path))
+    except ValueError as error:
         raise StartupError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object")
@@ -52,6 +61,7 @@ def _fetch(
         return Path(model)
 
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
     from tqdm import tqdm
 
     class Reporter(tqdm):
@@ -74,6 +84,16 @@ def _fetch(
                 tqdm_class=Reporter,
             )
         )
+    except HFValidationError as error:
+        raise StartupError(f"{model} is neither a folder nor a name like owner/model") from error
+    except GatedRepoError as error:
+        raise StartupError(
+            f"{model} is gated: accept its terms on the hub, then set HF_TOKEN"
+        ) from error
+    except RepositoryNotFoundError as error:
+        raise StartupError(
+            f"{model} is not a folder, and the hub has no such model (a private one needs HF_TOKEN)"
+        ) from error
     except Exception as error:  # The hub client raises its own errors, OS errors and HTTP ones.
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(

@@ -182,6 +182,12 @@ def test_wrong_tensors_are_refused(editable, edit, message):
         LocalEngine(folder)
 
 
+@pytest.mark.parametrize("name", ["./missing", "/missing/model", "https://host/owner/model"])
+def test_a_mistyped_folder_is_refused(name):
+    with pytest.raises(StartupError, match="neither a folder nor a name like owner/model"):
+        LocalEngine(name)
+
+
 def test_a_truncated_shard_is_refused(editable):
     _, folder = editable("llama")
     path = folder / "model.safetensors"

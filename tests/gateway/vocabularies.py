@@ -86,5 +86,6 @@ def write_sentencepiece(folder):
 
 def save_as_windows_would(folder):
     for path in folder.iterdir():
-        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+        encoding = "utf-8-sig" if path.stem in ("tokenizer", "tiktoken") else "utf-16"
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
     return folder

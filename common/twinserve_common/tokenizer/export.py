@@ -5,14 +5,13 @@ pipeline. AutoTokenizer imports torch wherever it is installed, which costs seco
 for good. So it runs in this short-lived process, where torch can be hidden from it.
 """
 
-import codecs
 import json
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from twinserve_common.model_files import read_json
+from twinserve_common.model_files import read_json, read_text
 
 _TEXT_FILES = (
     "added_tokens.json",
@@ -28,7 +27,7 @@ _TEXT_FILES = (
 
 def export(folder: Path) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as clean_folder:
-        _copy_without_bom_or_crlf(folder, Path(clean_folder))
+        _copy_as_plain_utf8(folder, Path(clean_folder))
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(clean_folder, trust_remote_code=False)
@@ -40,15 +39,14 @@ def export(folder: Path) -> dict[str, Any]:
     }
 
 
-def _copy_without_bom_or_crlf(source: Path, target: Path) -> None:
+def _copy_as_plain_utf8(source: Path, target: Path) -> None:
     for path in source.iterdir():
         if path.name == "tokenizer.model":
             (target / path.name).write_bytes(path.read_bytes())
         elif path.name in _TEXT_FILES:
             if path.suffix == ".json":
                 read_json(path)  # Unlike transformers, this names the file that is broken.
-            content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-            (target / path.name).write_bytes(content.replace(b"\r\n", b"\n"))
+            (target / path.name).write_text(read_text(path), "utf-8")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any
 import tiktoken
 
 from twinserve_common.errors import StartupError
-from twinserve_common.model_files import read_json
+from twinserve_common.model_files import read_json, read_text
 from twinserve_common.tokenizer.base import Tokenizer
 from twinserve_common.tokenizer.chat_template import ChatTemplate
 
@@ -75,7 +75,7 @@ class KimiTokenizer(Tokenizer):
 
 def _read_ranks(path: Path) -> dict[bytes, int]:
     try:
-        rows = [line.split() for line in path.read_text("utf-8-sig").splitlines() if line]
+        rows = [line.split() for line in read_text(path).splitlines() if line]
         ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in rows}
     except ValueError as error:
         raise StartupError(f"{path} is not a tiktoken vocabulary: {error}") from error
@@ -87,7 +87,7 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
 
 def _read_template(folder: Path) -> str | None:
     path = folder / "chat_template.jinja"
-    return path.read_text("utf-8-sig") if path.is_file() else None
+    return read_text(path) if path.is_file() else None
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
