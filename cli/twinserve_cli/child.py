@@ -8,10 +8,12 @@ import json
 import os
 import sys
 import threading
-import traceback
+from dataclasses import asdict
 
-from twinserve_common.errors import StartupError
-from twinserve_common.settings import WorkerSettings
+from pydantic import TypeAdapter
+
+from twinserve_cli.processes import WorkerSpec
+from twinserve_cli.rank import become_rank
 
 
 def main() -> None:
@@ -22,29 +24,10 @@ def main() -> None:
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
 
     def report(**message: object) -> None:
-        print(json.dumps(message), file=reports)
+        print(json.dumps(message, default=asdict), file=reports)
 
-    import uvloop
-    from pydantic import TypeAdapter
-
-    from twinserve_cli.worker import run_worker
-
-    settings = TypeAdapter(WorkerSettings).validate_python(orders["settings"])
-    try:
-        uvloop.run(
-            run_worker(
-                orders["role"],
-                settings,
-                on_progress=lambda text: report(progress=text),
-                on_ready=lambda port: report(port=port),
-            )
-        )
-    except StartupError as error:
-        report(error=str(error))
-    except Exception:
-        traceback.print_exc()
-    # An orderly exit could wait for ever on a device, or on ranks that are gone.
-    os._exit(1)
+    spec = TypeAdapter(WorkerSpec).validate_python(orders)
+    become_rank(spec.role, spec.settings, spec.endpoint, report)
 
 
 def _exit_with_launcher() -> None:

@@ -1,67 +1,101 @@
 """`twinserve serve`: the gateway in this process, and each worker in a process of its own."""
 
 import asyncio
-import signal
-from contextlib import AsyncExitStack, suppress
+import logging
+import time
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from twinserve_cli.console import StartupDisplay
 from twinserve_cli.processes import WorkerProcesses, WorkerSpec
-from twinserve_common.rpc import join_address
+from twinserve_cli.rank import Started
+from twinserve_cli.stopping import run_until_stopped
+from twinserve_common.errors import StartupError
 from twinserve_common.settings import GatewaySettings
+from twinserve_common.tasks import first_of
 
 if TYPE_CHECKING:
     from twinserve_gateway.server import Gateway
 
-
-async def run_locally(gateway_settings: GatewaySettings, specs: list[WorkerSpec]) -> str | None:
-    """Returns why it stopped, or None for a signal."""
-    async with AsyncExitStack() as cleanup:
-        serving = asyncio.create_task(_serve(gateway_settings, specs, cleanup))
-        for signal_number in signal.SIGINT, signal.SIGTERM:
-            asyncio.get_running_loop().add_signal_handler(signal_number, serving.cancel)
-        with suppress(asyncio.CancelledError):
-            return await serving
-    return None
+_FIRST_PAUSE_S = 0.5
+# A worker that has lasted this long starts again from the first pause.
+_LONGEST_PAUSE_S = 30.0
+_FIRST_ANSWER_S = 30.0
+_log = logging.getLogger(__name__)
 
 
-async def _serve(
-    gateway_settings: GatewaySettings, specs: list[WorkerSpec], cleanup: AsyncExitStack
-) -> str:
-    display = StartupDisplay(gateway_settings.model)
-    cleanup.callback(display.close)
-    *first_indexes, count = accumulate((spec.ranks for spec in specs), initial=0)
-    workers = []
-    for spec, index in zip(specs, first_indexes, strict=True):
-        settings = replace(spec.settings, local_index=index, local_count=count)
-        workers.append(worker := WorkerProcesses(replace(spec, settings=settings)))
-        cleanup.push_async_callback(worker.stop)
-        await worker.spawn()
+class Launcher:
+    def __init__(self, settings: GatewaySettings, specs: list[WorkerSpec]) -> None:
+        self._settings = settings
+        *first_indexes, count = accumulate((spec.ranks for spec in specs), initial=0)
+        self._specs = [
+            replace(spec, settings=replace(spec.settings, local_index=index, local_count=count))
+            for spec, index in zip(specs, first_indexes, strict=True)
+        ]
+        self._addresses: dict[str, str] = {}  # By worker id.
+        self._gateway: Gateway | None = None
 
-    # Imported only now, so that it loads while the workers do.
-    from twinserve_gateway.server import Gateway
+    async def run(self) -> None:
+        async with AsyncExitStack() as cleanup:
+            await run_until_stopped(self._serve(cleanup), self._drain)
 
-    gateway = Gateway(gateway_settings)
-    cleanup.push_async_callback(gateway.stop)
-    addresses = await asyncio.gather(*(worker.wait_until_ready(display.show) for worker in workers))
-    await gateway.start(addresses)
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway_settings.host, gateway_settings.host)
-    url = f"{'https' if gateway_settings.tls_cert else 'http'}://{join_address(host, gateway.port)}"
-    display.announce(
-        url,
-        join_address(host, gateway.grpc_port),
-        *_example_request(gateway),
-        needs_key=bool(gateway_settings.api_key),
-    )
-    return await next(asyncio.as_completed([worker.wait_for_exit() for worker in workers]))
+    async def _drain(self) -> None:
+        if self._gateway is not None:
+            await self._gateway.drain()
 
+    async def _serve(self, cleanup: AsyncExitStack) -> None:
+        display = StartupDisplay(self._settings.model)
+        cleanup.callback(display.close)
+        workers = [WorkerProcesses(spec) for spec in self._specs]
+        for worker in workers:
+            cleanup.push_async_callback(worker.stop)
+            await worker.spawn()
 
-def _example_request(gateway: "Gateway") -> tuple[str, dict[str, object]]:
-    model = gateway.model_name
-    if gateway.can_chat:
-        messages = [{"role": "user", "content": "Hello!"}]
-        return "/v1/chat/completions", {"model": model, "messages": messages, "max_tokens": 64}
-    prompt = "Once upon a time" if gateway.has_tokenizer else [1, 2, 3]
-    return "/v1/completions", {"model": model, "prompt": prompt, "logprobs": 0, "max_tokens": 8}
+        # Imported only now, so that it loads while the workers do.
+        from twinserve_gateway.server import Gateway
+
+        gateway = Gateway(self._settings)
+        cleanup.push_async_callback(gateway.stop)
+        await gateway.start()
+        starts = await asyncio.gather(*(w.wait_until_ready(display.show) for w in workers))
+        self._addresses = {started.worker_id: started.address for started in starts}
+        await gateway.pool.update(self._addresses)
+        try:
+            await asyncio.wait_for(gateway.pool.wait_until_all_answer(), _FIRST_ANSWER_S)
+        except TimeoutError:
+            raise StartupError("the gateway cannot reach its workers") from None
+        self._gateway = gateway
+        display.announce_gateway(gateway, self._settings)
+        await first_of(
+            *(self._keep_alive(gateway, *each) for each in zip(workers, starts, strict=True))
+        )
+
+    async def _keep_alive(
+        self, gateway: "Gateway", worker: WorkerProcesses, started: Started
+    ) -> NoReturn:
+        # Its siblings now hold memory that was free when it first took its share.
+        settings = replace(worker.spec.settings, memory_budget=started.memory_budget)
+        worker.spec = replace(worker.spec, settings=settings)
+        pause = _FIRST_PAUSE_S
+        while True:
+            since = time.monotonic()
+            ending = await worker.wait_for_exit()
+            del self._addresses[started.worker_id]
+            if time.monotonic() - since > _LONGEST_PAUSE_S:
+                pause = _FIRST_PAUSE_S
+            while True:
+                _log.warning("%s; restarting it in %g s", ending, pause)
+                await worker.stop()
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE_S)
+                try:
+                    await worker.spawn()
+                    started = await worker.wait_until_ready(lambda name, progress: None)
+                    break
+                except (StartupError, OSError) as error:
+                    ending = f"{worker.spec.name} did not start: {error}"
+            self._addresses[started.worker_id] = started.address
+            await gateway.pool.update(self._addresses)
+            _log.info("%s is back", worker.spec.name)

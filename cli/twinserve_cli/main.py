@@ -1,5 +1,6 @@
 """The `twinserve` command. A service is imported only inside the command that runs it."""
 
+import logging
 import os
 import secrets
 import sys
@@ -10,6 +11,7 @@ import uvloop
 from twinserve_cli import options
 from twinserve_cli.options import ROLES, Flags, gateway_settings, takes, worker_settings
 from twinserve_common.errors import StartupError
+from twinserve_common.settings import WorkerEndpoint
 
 app = typer.Typer(
     help="Serve language models with prefill and decode on separate tiers. "
@@ -18,31 +20,28 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-_WORKER = options.SOURCE, options.MODEL, options.CAPACITY, options.PARALLELISM, options.RANKS
+_SHARED = options.DRAIN, options.EXPOSURE, options.CLUSTER_SECURITY, options.SOURCE
+_GATEWAY = options.GATEWAY, options.ACCESS
+_WORKER = options.MODEL, options.CAPACITY, options.PARALLELISM, options.RANKS
 
 
 @app.callback()
-def quieten_grpc() -> None:
-    # It otherwise logs every peer that stops.
+def set_up_logs() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    for package in "twinserve_cli", "twinserve_gateway":
+        logging.getLogger(package).setLevel(logging.INFO)
+    # gRPC otherwise logs every peer that stops.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 
 @app.command()
-@takes(
-    options.LOCAL_WORKERS,
-    options.GATEWAY,
-    options.ACCESS,
-    options.EXPOSURE,
-    options.CLUSTER_SECURITY,
-    *_WORKER,
-    options.TIER_PARALLELISM,
-)
+@takes(options.LOCAL_WORKERS, *_GATEWAY, *_SHARED, *_WORKER, options.TIER_PARALLELISM)
 def serve(flags: Flags) -> None:
     """Run the gateway and both tiers on this machine.
 
     One worker hosts both tiers, unless --prefill or --decode is given or their layouts differ.
     """
-    from twinserve_cli.launcher import run_locally
+    from twinserve_cli.launcher import Launcher
     from twinserve_cli.processes import WorkerSpec
 
     # Other users of this machine can reach the workers' loopback ports too.
@@ -55,8 +54,43 @@ def serve(flags: Flags) -> None:
             for role in ROLES
             for index in range(flags[role] or 1)
         ]
-    if failure := uvloop.run(run_locally(gateway_settings(flags), workers)):
-        raise StartupError(failure)
+    uvloop.run(Launcher(gateway_settings(flags), workers).run())
+
+
+@app.command()
+@takes(options.REDIS, *_GATEWAY, *_SHARED)
+def gateway(flags: Flags) -> None:
+    """Run one gateway of a cluster. It needs no torch, and none of the model's weights."""
+    from twinserve_cli.cluster import run_gateway
+
+    uvloop.run(run_gateway(gateway_settings(flags), _redis_url(flags)))
+
+
+@app.command()
+@takes(options.REDIS, options.WORKER_ENDPOINT, *_SHARED, *_WORKER)
+def prefill(flags: Flags) -> None:
+    """Run one prefill worker of a cluster, or under torchrun one rank of it."""
+    _join_cluster("prefill", flags)
+
+
+@app.command()
+@takes(options.REDIS, options.WORKER_ENDPOINT, *_SHARED, *_WORKER)
+def decode(flags: Flags) -> None:
+    """Run one decode worker of a cluster, or under torchrun one rank of it."""
+    _join_cluster("decode", flags)
+
+
+def _join_cluster(role: str, flags: Flags) -> None:
+    from twinserve_cli.cluster import run_worker
+
+    endpoint = options.settings_from(WorkerEndpoint, {**flags, "redis": _redis_url(flags)})
+    run_worker(role, worker_settings(flags, role), endpoint)
+
+
+def _redis_url(flags: Flags) -> str:
+    if flags["redis"] is None:
+        raise StartupError("a member of a cluster needs --redis; `twinserve serve` runs without")
+    return flags["redis"]
 
 
 def main() -> None:

@@ -12,9 +12,17 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
-from twinserve_common.settings import ClusterSecurity, GatewaySettings, Parallelism, WorkerSettings
+from twinserve_common.settings import (
+    ClusterSecurity,
+    GatewaySettings,
+    Parallelism,
+    WorkerEndpoint,
+    WorkerSettings,
+)
 
-_Settings = TypeVar("_Settings", ClusterSecurity, GatewaySettings, WorkerSettings, Parallelism)
+_Settings = TypeVar(
+    "_Settings", ClusterSecurity, GatewaySettings, WorkerEndpoint, WorkerSettings, Parallelism
+)
 Flags = Mapping[str, Any]
 ROLES = "prefill", "decode"
 
@@ -26,10 +34,11 @@ class Flag:
     help: str
     minimum: float | None = None
     maximum: float | None = None
+    # The first of these with a field of its name gives the default.
+    owners: tuple[type, ...] = (GatewaySettings, WorkerSettings, Parallelism)
 
     def parameter(self, panel: str) -> inspect.Parameter:
-        owners = GatewaySettings, WorkerSettings, Parallelism
-        default = next((getattr(o, self.name) for o in owners if hasattr(o, self.name)), None)
+        default = next((getattr(o, self.name) for o in self.owners if hasattr(o, self.name)), None)
         option = typer.Option(
             "--" + self.name.replace("_", "-"),
             envvar=f"TWINSERVE_{self.name.upper()}",
@@ -76,6 +85,21 @@ GATEWAY = _group(
     _port("port", "The REST port"),
     _port("grpc_port", "The public gRPC port"),
     Flag("served_model_name", str, "The name that clients use, if not MODEL."),
+    _count("max_queued_requests", "Requests that may await a first token. More get 429."),
+    Flag("worker_wait_timeout", float, "Seconds that a request waits if there is no worker.", 0),
+)
+WORKER_ENDPOINT = _group(
+    "Network",
+    Flag("host", str, "The address to listen on."),
+    replace(_port("port", "The worker's gRPC port"), owners=(WorkerEndpoint,)),
+    Flag("advertise_address", str, "HOST or HOST:PORT at which the other tiers reach this worker."),
+    Flag("served_model_name", str, "The gateways' name for the model, if their MODEL differs."),
+)
+REDIS = _group(
+    "Network", Flag("redis", str, "redis://HOST:PORT, where the cluster meets. Required.")
+)
+DRAIN = _group(
+    "Network", Flag("drain_timeout", float, "Seconds that open requests get after SIGTERM.", 0)
 )
 ACCESS = _group(
     "Security",
@@ -112,6 +136,7 @@ CAPACITY = _group(
     Flag("mem_fraction_static", float, "The share of free memory to use.", 0.01, 1),
     _count("cuda_graph_max_bs", "The largest decode batch to capture."),
     Flag("disable_prefix_cache", bool, "Compute every prompt in full."),
+    Flag("stall_timeout", float, "Seconds in one step before a worker counts as stalled.", 1),
 )
 PARALLELISM = _group(
     "Parallelism",

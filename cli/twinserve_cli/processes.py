@@ -8,11 +8,12 @@ import socket
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field, replace
 
+from twinserve_cli.rank import Started
 from twinserve_common.errors import StartupError
-from twinserve_common.settings import WorkerSettings
+from twinserve_common.settings import WorkerEndpoint, WorkerSettings
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class WorkerSpec:
     name: str
     role: str  # "prefill", "decode" or "embedded"
     settings: WorkerSettings
+    endpoint: WorkerEndpoint = field(default_factory=WorkerEndpoint)
 
     @property
     def ranks(self) -> int:
@@ -27,15 +29,22 @@ class WorkerSpec:
 
 
 class WorkerProcesses:
-    """One process for each rank. They live and die together."""
+    """One process for each rank. They live and die together, and may then be spawned again."""
 
     def __init__(self, spec: WorkerSpec) -> None:
         self.spec = spec
         self._ranks: list[asyncio.subprocess.Process] = []
-        # Ranks meet through a private file. torch's TCP store would listen on every interface.
-        self._meeting_place = tempfile.TemporaryDirectory(prefix="twinserve-")
+        self._cleanup = ExitStack()
+
+    @property
+    def has_drained(self) -> bool:
+        return any(process.returncode == 0 for process in self._ranks)
 
     async def spawn(self) -> None:
+        # Ranks meet through a private file. torch's TCP store would listen on every interface.
+        meeting_place = self._cleanup.enter_context(
+            tempfile.TemporaryDirectory(prefix="twinserve-")
+        )
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         environment = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback)
         for rank in range(self.spec.ranks):
@@ -53,17 +62,15 @@ class WorkerProcesses:
             settings = replace(
                 self.spec.settings,
                 rank=rank,
-                rendezvous=f"file://{self._meeting_place.name}/ranks",
+                rendezvous=f"file://{meeting_place}/ranks",
                 local_index=self.spec.settings.local_index + rank,
             )
             assert process.stdin is not None
-            orders = {"role": self.spec.role, "settings": asdict(settings)}
+            orders = asdict(replace(self.spec, settings=settings))
             process.stdin.write(json.dumps(orders).encode() + b"\n")
 
-    async def wait_until_ready(self, on_progress: Callable[[str, str], None]) -> str:
-        """Returns the worker's address."""
-
-        async def read_reports(process: asyncio.subprocess.Process) -> int:
+    async def wait_until_ready(self, on_progress: Callable[[str, str], None]) -> Started:
+        async def read_reports(process: asyncio.subprocess.Process) -> Started:
             assert process.stdout is not None
             async for line in process.stdout:
                 match json.loads(line):
@@ -71,13 +78,17 @@ class WorkerProcesses:
                         on_progress(self.spec.name, text)
                     case {"error": text}:
                         raise StartupError(text)
-                    case {"port": port}:
-                        return port
+                    case {"started": started}:
+                        return Started(**started)
             raise StartupError(await self._describe_exit(process))
 
-        port, *_ = await asyncio.gather(*map(read_reports, self._ranks))
+        started, *_ = await asyncio.gather(*map(read_reports, self._ranks))
         on_progress(self.spec.name, "ready")
-        return f"127.0.0.1:{port}"
+        return started
+
+    def signal_leader(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            self._ranks[0].send_signal(number)
 
     async def wait_for_exit(self) -> str:
         """Returns how the first rank to end did so, as a sentence."""
@@ -89,12 +100,14 @@ class WorkerProcesses:
                 process.kill()
         for process in self._ranks:
             await process.wait()
-        self._meeting_place.cleanup()
+        self._ranks = []
+        self._cleanup.close()
 
     async def _describe_exit(self, process: asyncio.subprocess.Process) -> str:
-        status, who = await process.wait(), self.spec.name
+        rank, who = self._ranks.index(process), self.spec.name
+        status = await process.wait()
         if self.spec.ranks > 1:
-            who = f"rank {self._ranks.index(process)} of {who}"
+            who = f"rank {rank} of {who}"
         if status == -signal.SIGKILL:
             return f"{who} was killed, perhaps for lack of memory"
         return f"{who} exited with status {status}"

@@ -2,37 +2,64 @@
 
 import asyncio
 import gc
-from collections.abc import Callable, Sequence
+import logging
+import secrets
+import signal
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
+from typing import Any
+
+import grpc
 
 from twinserve.v1 import worker_pb2_grpc
 from twinserve_cli.embedded import embed_tiers
-from twinserve_common.rpc import add_health_and_reflection, new_server
+from twinserve_cli.membership import advertised_address, hold_lease
+from twinserve_cli.rank import Started
+from twinserve_cli.stopping import run_until_stopped
+from twinserve_common.errors import StartupError
+from twinserve_common.rpc import RequireWorkerId, add_health_and_reflection, new_server
 from twinserve_common.security import ClusterCredentials
-from twinserve_common.settings import WorkerSettings
+from twinserve_common.settings import WorkerEndpoint, WorkerSettings
+from twinserve_common.tasks import first_of
 from twinserve_decode.runner import DecodeRunner
 from twinserve_decode.servicer import DecodeServicer
 from twinserve_decode.tier import DecodeTier
+from twinserve_engine.health import WorkerHealth
 from twinserve_engine.loading import LoadedModel, load_model
-from twinserve_engine.loop import EngineLoop, Tier
-from twinserve_engine.ranks.world import HEARTBEAT_SECONDS, World
+from twinserve_engine.loop import EngineLoop
 from twinserve_engine.servicer import WorkerServicer
 from twinserve_engine.transport.grpc_fetcher import GrpcTransport
 from twinserve_prefill.servicer import PrefillServicer
 from twinserve_prefill.tier import PrefillTier
 
+# Long enough for every gateway to hear that this worker is draining.
+_NOTICE_S = 1.0
+_DRAIN_POLL_S = 0.1
+_LAST_STEP_S = 2.0
+_log = logging.getLogger(__name__)
+
 
 async def run_worker(
     role: str,
     settings: WorkerSettings,
+    endpoint: WorkerEndpoint,
     on_progress: Callable[[str], None],
-    on_ready: Callable[[int], None],
+    on_ready: Callable[[Started], None],
 ) -> None:
-    """Serves on a free loopback port, which `on_ready` gets, until the engine fails.
+    """Serves until it has drained or is interrupted, and raises if the engine fails.
 
     Ranks other than the first have no port: they do as it orders.
     """
-    credentials = ClusterCredentials(settings.cluster)
+    worker_id = secrets.token_hex(8)
+    if settings.rank == 0:  # The port comes first, so that a clash is reported early.
+        credentials = ClusterCredentials(settings.cluster)
+        guards = [*credentials.interceptors, RequireWorkerId(worker_id)]
+        server, port = new_server(
+            endpoint.host, endpoint.port, guards, credentials.server_tls, pings_clients=True
+        )
     rehearse = partial(_rehearse, role, settings)
     loaded = load_model(settings, on_progress, rehearse, prefills=role != "decode")
     engine = EngineLoop(loaded.after_step)
@@ -41,39 +68,89 @@ async def run_worker(
     gc.freeze()
     loaded.world.start_watchdog(settings.rank_timeout)
     if settings.rank:
-        on_ready(0)
+        # torchrun signals every rank, and the first needs them all while it drains.
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, signal.SIG_IGN)
+        on_ready(Started(worker_id, "", loaded.memory_budget))
         return loaded.world.follow()
     loaded.world.lead()
-    server, port = new_server("127.0.0.1", 0, credentials.interceptors, credentials.server_tls)
-    worker_pb2_grpc.add_WorkerServicer_to_server(WorkerServicer(loaded, engine, tiers), server)
-    services = ["twinserve.v1.Worker"]
-    for tier in tiers:
-        if isinstance(tier, PrefillTier):
-            prefill = PrefillServicer(
-                loaded, engine, tier.scheduler, not settings.disable_prefix_cache
-            )
-            worker_pb2_grpc.add_PrefillServicer_to_server(prefill, server)
-            services.append("twinserve.v1.Prefill")
-        else:
-            decode = DecodeServicer(loaded, engine, tier.scheduler)
-            worker_pb2_grpc.add_DecodeServicer_to_server(decode, server)
-            services.append("twinserve.v1.Decode")
-    await add_health_and_reflection(server, services)
-    await server.start()
-    on_ready(port)
-    heartbeat = asyncio.create_task(_beat(engine, loaded.world))
-    try:
-        await asyncio.to_thread(_run_engine, loaded, engine, tiers)
-    finally:
-        heartbeat.cancel()
-        engine.stop()
-        await server.stop(grace=None)
+    started = Started(worker_id, advertised_address(endpoint, port), loaded.memory_budget)
+    leader = _Leader(settings, loaded, engine, tiers, server)
+    lease = hold_lease(endpoint, settings, started, loaded.fingerprint, leader.loads)
+    return await leader.run(lambda: on_ready(started), lease)
 
 
-async def _beat(engine: EngineLoop, world: World) -> None:
-    while True:
-        engine.post(world.heartbeat)
-        await asyncio.sleep(HEARTBEAT_SECONDS)
+class _Leader:
+    """A worker's first rank, from the moment that it has loaded."""
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        loaded: LoadedModel,
+        engine: EngineLoop,
+        tiers: Sequence[DecodeTier | PrefillTier],
+        server: grpc.aio.Server,
+    ) -> None:
+        self._settings, self._loaded, self._engine = settings, loaded, engine
+        self._tiers, self._server = tiers, server
+        self._health = WorkerHealth(engine, settings.stall_timeout)
+        self._prefill: PrefillServicer | None = None
+        servicer = WorkerServicer(loaded, engine, tiers, self._health)
+        worker_pb2_grpc.add_WorkerServicer_to_server(servicer, server)
+        self._services = ["twinserve.v1.Worker"]
+        for tier in tiers:
+            if isinstance(tier, PrefillTier):
+                caches = not settings.disable_prefix_cache
+                self._prefill = PrefillServicer(loaded, engine, tier.scheduler, caches)
+                worker_pb2_grpc.add_PrefillServicer_to_server(self._prefill, server)
+                self._services.append("twinserve.v1.Prefill")
+            else:
+                decode = DecodeServicer(loaded, engine, tier.scheduler)
+                worker_pb2_grpc.add_DecodeServicer_to_server(decode, server)
+                self._services.append("twinserve.v1.Decode")
+
+    def loads(self) -> list[dict[str, Any]]:
+        return [asdict(tier.load()) for tier in self._tiers]
+
+    async def run(self, on_ready: Callable[[], None], lease: Coroutine[None, None, object]) -> None:
+        probes = await add_health_and_reflection(self._server, self._services)
+        # Not the loop's own executor, whose shutdown would wait for a stalled engine.
+        engine = asyncio.wrap_future(ThreadPoolExecutor(1, "engine").submit(self._run_engine))
+
+        async def serve() -> None:
+            await self._server.start()
+            on_ready()
+            watching = self._health.watch(self._loaded.world.heartbeat, probes, self._services)
+            await first_of(asyncio.shield(engine), watching, lease)
+            raise StartupError("the engine has stalled, and is not expected to go on")
+
+        try:
+            await run_until_stopped(serve(), self._drain)
+        finally:
+            await self._server.stop(grace=None)
+            self._engine.stop()
+            await asyncio.wait([engine], timeout=_LAST_STEP_S)
+
+    async def _drain(self) -> None:
+        """What is still open afterwards fails, and gateways move it at no cost to its retries."""
+        _log.info("draining for at most %g s", self._settings.drain_timeout)
+        self._health.is_draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(self._settings.drain_timeout, _NOTICE_S)):
+                await asyncio.sleep(_NOTICE_S)
+                while self._is_busy():
+                    await asyncio.sleep(_DRAIN_POLL_S)
+                await asyncio.sleep(_DRAIN_POLL_S)  # For the last messages to leave.
+
+    def _is_busy(self) -> bool:
+        has_requests = any((load := tier.load()).running or load.waiting for tier in self._tiers)
+        return has_requests or bool(self._prefill and self._prefill.open_fetches)
+
+    def _run_engine(self) -> None:
+        self._loaded.device.enter_thread()
+        self._engine.run(self._tiers)
+        if self._loaded.world.topology.size > 1:
+            self._loaded.world.dismiss()
 
 
 def _rehearse(role: str, settings: WorkerSettings, loaded: LoadedModel) -> None:
@@ -81,11 +158,6 @@ def _rehearse(role: str, settings: WorkerSettings, loaded: LoadedModel) -> None:
         PrefillTier(loaded, settings)
     if role != "prefill":
         DecodeRunner(loaded, largest_graph=0)
-
-
-def _run_engine(loaded: LoadedModel, engine: EngineLoop, tiers: Sequence[Tier]) -> None:
-    loaded.device.enter_thread()
-    engine.run(tiers)
 
 
 def _build_tiers(

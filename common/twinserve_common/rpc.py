@@ -1,19 +1,28 @@
 """gRPC servers and channels, set up the same way in every process."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from twinserve_common.errors import StartupError
-from twinserve_common.security import CLUSTER_NAME, ClusterCredentials
+from twinserve_common.security import CLUSTER_NAME, ClusterCredentials, refusing
 
 MAX_MESSAGE_BYTES = 64 << 20
+# Metadata that names the process a call is meant for.
+WORKER_ID_KEY = "twinserve-worker-id"
 
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+)
+# Ends the calls of a frozen or cut-off peer. gRPC answers pings however busy Python is.
+_PINGS = (
+    ("grpc.keepalive_time_ms", 2000),
+    ("grpc.keepalive_timeout_ms", 5000),
+    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
 )
 
 
@@ -27,7 +36,10 @@ def open_channel(address: str, credentials: ClusterCredentials) -> grpc.aio.Chan
         *_OPTIONS,
         # Workers are reached directly, whatever proxy the environment names for downloads.
         ("grpc.enable_http_proxy", 0),
-        ("grpc.max_reconnect_backoff_ms", 1000),
+        *_PINGS,
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 500),
+        ("grpc.min_reconnect_backoff_ms", 5000),  # In fact, the time allowed for connecting.
     )
     if credentials.channel_tls is None:
         return grpc.aio.insecure_channel(address, options)
@@ -40,10 +52,13 @@ def new_server(
     port: int,
     interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
     tls: grpc.ServerCredentials | None = None,
+    pings_clients: bool = False,
 ) -> tuple[grpc.aio.Server, int]:
     """A server that is bound but not started, and its port. Port 0 picks a free one."""
     # With SO_REUSEPORT, gRPC's default, a second server would silently take half the calls.
-    options = *_OPTIONS, ("grpc.so_reuseport", 0)
+    options = [*_OPTIONS, ("grpc.so_reuseport", 0)]
+    # By default, a client that pings during a long silent call loses its whole connection.
+    options += [("grpc.http2.max_ping_strikes", 0), *(_PINGS if pings_clients else ())]
     server = grpc.aio.server(options=options, interceptors=interceptors)
     try:
         if tls is None:
@@ -53,6 +68,23 @@ def new_server(
         raise StartupError(
             f"cannot listen for gRPC on {join_address(host, port)}; is the port in use?"
         ) from error
+
+
+class RequireWorkerId(grpc.aio.ServerInterceptor):
+    """Refuses calls that are meant for an earlier process on this port."""
+
+    def __init__(self, worker_id: str) -> None:
+        self._worker_id = worker_id
+        self._refuse = refusing(grpc.StatusCode.UNAVAILABLE, "another process has taken its port")
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[grpc.RpcMethodHandler]],
+        details: grpc.HandlerCallDetails,
+    ) -> grpc.RpcMethodHandler:
+        if dict(details.invocation_metadata or ()).get(WORKER_ID_KEY) in (None, self._worker_id):
+            return await continuation(details)
+        return self._refuse
 
 
 async def add_health_and_reflection(

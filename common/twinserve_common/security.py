@@ -44,16 +44,19 @@ def matching_key(authorization: str | None, keys: Iterable[str]) -> str | None:
     return next((key for key in keys if hmac.compare_digest(borne, key.encode())), None)
 
 
+def refusing(code: grpc.StatusCode, reason: str) -> grpc.RpcMethodHandler:
+    async def refuse(requests: object, context: grpc.aio.ServicerContext) -> None:
+        await context.abort(code, reason)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
+
+
 class RequireKey(grpc.aio.ServerInterceptor):
     """Refuses every call but health checks unless it bears one of the keys."""
 
     def __init__(self, keys: Iterable[str], refusal: str) -> None:
         self._keys = tuple(keys)
-
-        async def refuse(requests: object, context: grpc.aio.ServicerContext) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, refusal)
-
-        self._refuse = grpc.stream_stream_rpc_method_handler(refuse)
+        self._refuse = refusing(grpc.StatusCode.UNAUTHENTICATED, refusal)
 
     async def intercept_service(
         self,

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+# Kubernetes and torchrun both follow SIGTERM with SIGKILL after 30 s.
+_DRAIN_TIMEOUT = 25.0
+
 
 @dataclass(frozen=True)
 class ClusterSecurity:
@@ -26,6 +29,21 @@ class GatewaySettings:
     tls_cert: str | None = None
     tls_key: str | None = None
     cluster: ClusterSecurity = ClusterSecurity()
+    max_queued_requests: int = 1024
+    worker_wait_timeout: float = 30.0
+    drain_timeout: float = _DRAIN_TIMEOUT
+
+
+@dataclass(frozen=True)
+class WorkerEndpoint:
+    """Where a worker listens, and how gateways find it. With no Redis, its launcher tells them."""
+
+    host: str = "127.0.0.1"
+    port: int = 0
+    advertise_address: str | None = None
+    redis: str | None = field(default=None, repr=False)
+    served_model_name: str | None = None
+    allow_unauthenticated: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +75,8 @@ class WorkerSettings:
     disable_prefix_cache: bool = False
     cluster: ClusterSecurity = ClusterSecurity()
     parallelism: Parallelism = Parallelism()
+    drain_timeout: float = _DRAIN_TIMEOUT
+    stall_timeout: float = 60.0
     rank_timeout: float = 60.0
     enable_fused_all_reduce: bool = False
     expert_distribution_recorder_mode: str = "none"
@@ -68,3 +88,5 @@ class WorkerSettings:
     # Which of this machine's worker processes this is. They take its GPUs in turn.
     local_index: int = 0
     local_count: int = 1
+    # The bytes that each rank may use, for a worker that takes the place of a dead one.
+    memory_budget: int | None = None

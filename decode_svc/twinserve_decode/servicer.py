@@ -8,6 +8,7 @@ import grpc
 
 from twinserve.v1 import worker_pb2, worker_pb2_grpc
 from twinserve_common.mailbox import Mailbox
+from twinserve_common.tasks import first_of
 from twinserve_decode.request import DecodeRequest, Ending, Output, TokenChoice
 from twinserve_decode.scheduler import DecodeScheduler
 from twinserve_engine.loading import LoadedModel
@@ -15,6 +16,7 @@ from twinserve_engine.loop import EngineLoop
 from twinserve_engine.servicer import check_tokens
 from twinserve_kernels.parameters import MAX_TOP_LOGPROBS
 
+UNREAD_SECONDS = 10.0
 _ENDINGS = {
     None: worker_pb2.DecodeOutput.ENDING_UNSPECIFIED,
     Ending.STOP: worker_pb2.DecodeOutput.ENDING_STOP,
@@ -34,21 +36,22 @@ class DecodeServicer(worker_pb2_grpc.DecodeServicer):
         self, commands: AsyncIterator[worker_pb2.DecodeCommand], context: grpc.aio.ServicerContext
     ) -> None:
         steps: Mailbox[list[Output]] = Mailbox()
-        writer = asyncio.create_task(_write_steps(steps, context))
         try:
-            async for command in commands:
-                if not command.HasField("add"):
-                    self._engine.post(self._scheduler.cancel, command.cancel)
-                    continue
-                try:
-                    self._engine.post(self._scheduler.add, self._parse(command.add, steps.put))
-                except ValueError as error:
-                    failure = Output(command.add.request_id, ending=Ending.FAILED, error=str(error))
-                    steps.put([failure])
+            await first_of(self._read_commands(commands, steps), _write_steps(steps, context))
         finally:
             self._engine.post(self._scheduler.cancel_all, steps.put)
-            writer.cancel()
-            await asyncio.gather(writer, return_exceptions=True)
+
+    async def _read_commands(
+        self, commands: AsyncIterator[worker_pb2.DecodeCommand], steps: Mailbox[list[Output]]
+    ) -> None:
+        async for command in commands:
+            if not command.HasField("add"):
+                self._engine.post(self._scheduler.cancel, command.cancel)
+                continue
+            try:
+                self._engine.post(self._scheduler.add, self._parse(command.add, steps.put))
+            except ValueError as error:
+                steps.put([Output(command.add.request_id, ending=Ending.FAILED, error=str(error))])
 
     def _parse(
         self, add: worker_pb2.AddRequest, deliver: Callable[[list[Output]], object]
@@ -79,6 +82,7 @@ class DecodeServicer(worker_pb2_grpc.DecodeServicer):
 
 
 async def _write_steps(steps: Mailbox[list[Output]], context: grpc.aio.ServicerContext) -> None:
+    """Returns if the gateway stops reading, as its outputs would otherwise pile up here."""
     while True:
         message = worker_pb2.DecodeStep()
         for output in await steps.get():
@@ -92,4 +96,8 @@ async def _write_steps(steps: Mailbox[list[Output]], context: grpc.aio.ServicerC
                 entry.token_id, entry.logprob = token.token_id, token.logprob
                 entry.top_token_ids.extend(token.top_token_ids)
                 entry.top_logprobs.extend(token.top_logprobs)
-        await context.write(message)
+        try:
+            async with asyncio.timeout(UNREAD_SECONDS):
+                await context.write(message)
+        except TimeoutError:
+            return

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from twinserve_common.errors import StartupError
+from twinserve_common.identity import fingerprint
 from twinserve_common.model_files import fetch_metadata, fetch_weights
 from twinserve_common.settings import WorkerSettings
 from twinserve_engine.boundaries.plan import choose_reduction
@@ -42,6 +43,10 @@ class LoadedModel:
     capacity: Capacity
     recorder: ExpertRecorder | None = None
     balancer: ExpertBalancer | None = None
+    # Equal among workers that can continue each other's requests.
+    fingerprint: str = ""
+    # The bytes that each rank was given, weights included.
+    memory_budget: int = 0
 
     def after_step(self) -> None:
         if self.balancer is not None:
@@ -60,7 +65,8 @@ def load_model(
     `rehearse` runs the largest steps on a pool with only its scratch page and slot, and the real
     pool gets the memory that they leave.
     """
-    config = read_model_config(fetch_metadata(settings.model, settings.revision))
+    folder = fetch_metadata(settings.model, settings.revision)
+    config = read_model_config(folder)
     topology = Topology(settings.parallelism, settings.rank)
     shard = config.shard(topology)
     choose_reduction(config, topology, ragged=True)
@@ -68,7 +74,7 @@ def load_model(
     _check_expert_flags(settings, shard, topology, counts_experts)
     mori = import_mori(settings.device) if topology.flags.moe_a2a_backend == "mori" else None
     asked_dtype = _DTYPES.get(settings.dtype)
-    checkpoint = None
+    checkpoint, shards = None, []
     if settings.load_format != "dummy":
         shards = fetch_weights(settings.model, settings.revision, report)
         checkpoint = Checkpoint(shards, config, asked_dtype)
@@ -84,9 +90,10 @@ def load_model(
     dispatch = _open_dispatcher(mori, world, device, shard, settings, prefills)
 
     weight_bytes = source.bytes * shard.weight_count // config.weight_count
-    held_before, memory = device.memory_held(), _memory_for(weight_bytes, device, world, settings)
+    held_before = device.memory_held()
+    budget = settings.memory_budget or _memory_for(weight_bytes, device, world, settings)
     layout = CacheLayout.of(shard, device.kernels.dtype)
-    capacity = plan_capacity(layout, memory - weight_bytes, config.max_positions, settings)
+    capacity = plan_capacity(layout, budget - weight_bytes, config.max_positions, settings)
     model = Model(
         config,
         source,
@@ -102,14 +109,15 @@ def load_model(
         report("warming up (slow only the first time)")
         scratch = CachePool(config, device, replace(capacity, pages=0, slots=0), world)
         rehearse(LoadedModel(world, device, model, scratch, capacity))
-        memory = world.minimum(memory - (device.memory_held() - held_before))
+        memory = world.minimum(budget - (device.memory_held() - held_before))
         capacity = plan_capacity(layout, memory, capacity.context_length, settings)
     pool = CachePool(config, device, capacity, world)
     recorder = ExpertRecorder(model.expert_layers, world) if counts_experts else None
     balancer = None
     if recorder and settings.enable_eplb:
         balancer = ExpertBalancer(recorder, world, settings.eplb_rebalance_num_iterations)
-    return LoadedModel(world, device, model, pool, capacity, recorder, balancer)
+    identity = fingerprint(folder, shards, [str(dtype), str(pool.layout.dtype)])
+    return LoadedModel(world, device, model, pool, capacity, recorder, balancer, identity, budget)
 
 
 def _expert_layers(config: ModelConfig) -> list[MoeConfig]:

@@ -28,6 +28,7 @@ class TierLoad:
     pages_in_use: int
     slots_in_use: int
     preemptions: int = 0
+    queued_tokens: int = 0
 
 
 class Tier(Protocol):

@@ -9,13 +9,17 @@ from dataclasses import asdict
 import grpc
 
 from twinserve.v1 import worker_pb2, worker_pb2_grpc
+from twinserve_engine.health import WorkerHealth
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop, Tier
 from twinserve_engine.moe.recorder import ExpertRecorder
 
 
 class WorkerServicer(worker_pb2_grpc.WorkerServicer):
-    def __init__(self, loaded: LoadedModel, engine: EngineLoop, tiers: Sequence[Tier]) -> None:
+    def __init__(
+        self, loaded: LoadedModel, engine: EngineLoop, tiers: Sequence[Tier], health: WorkerHealth
+    ) -> None:
+        self._health = health
         self._loaded = loaded
         self._engine = engine
         self._tiers = tiers
@@ -23,11 +27,17 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
     async def Describe(
         self, request: worker_pb2.DescribeRequest, context: grpc.aio.ServicerContext
     ) -> worker_pb2.DescribeResponse:
+        capacity, allocator = self._loaded.capacity, self._loaded.pool.allocator
+        pages, slots = capacity.pages * allocator.replicas, capacity.slots * allocator.replicas
+        loads = (asdict(tier.load()) for tier in self._tiers)
         return worker_pb2.DescribeResponse(
             pid=os.getpid(),
-            context_length=self._loaded.capacity.context_length,
+            context_length=capacity.context_length,
             vocab_size=self._loaded.model.config.vocab_size,
-            tiers=[worker_pb2.TierLoad(**asdict(tier.load())) for tier in self._tiers],
+            tiers=[worker_pb2.TierLoad(**load, pages=pages, slots=slots) for load in loads],
+            state=self._health.state,
+            fingerprint=self._loaded.fingerprint,
+            page_tokens=allocator.page_size,
         )
 
     async def RecordExperts(

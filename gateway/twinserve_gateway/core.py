@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from twinserve.v1.worker_pb2 import AddRequest, RunRequest, TokenChoice
 from twinserve_common.tokenizer.base import Tokenizer
 from twinserve_gateway.access import Access
+from twinserve_gateway.admission import Admission
 from twinserve_gateway.detokenizer import Detokenizer
 from twinserve_gateway.errors import InvalidRequestError, UnknownModelError
 from twinserve_gateway.generation import Generation
@@ -35,13 +36,19 @@ class Core:
         eos_ids: frozenset[int],
         pool: WorkerPool,
         access: Access,
+        admission: Admission,
     ) -> None:
         self.access = access
+        self.admission = admission
         self.model_name = model_name
         self.tokenizer = tokenizer
         self.pool = pool
         self._eos_ids = eos_ids
         self._threads = ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenizer")
+
+    @property
+    def is_ready(self) -> bool:
+        return self.pool.can_serve and not self.admission.is_draining
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
@@ -52,10 +59,15 @@ class Core:
 
     async def accept(self, request: CompletionRequest | ChatRequest, tenant: bytes) -> Generation:
         """Raises whatever can be known to be wrong before a worker is called."""
+        with self.admission.admit():
+            return await self._prepare(request, tenant)
+
+    async def _prepare(self, request: CompletionRequest | ChatRequest, tenant: bytes) -> Generation:
         self.check_model(request.model)
         if request.stop and self.tokenizer is None:
             raise InvalidRequestError("stop", "this model has no tokenizer, so it makes no text")
-        limits = self.pool.limits()
+        # With no workers, this waits and refuses while the front can still send a status.
+        limits = await self.pool.limits()
         if _is_short(request):
             prompt = build_prompt(request, self.tokenizer, limits)
         else:
@@ -73,10 +85,8 @@ class Core:
         run = RunRequest(
             cache_salt=tenant + request.cache_salt.encode(), resume_offsets=prompt.resume_offsets
         )
-        # With a tier known to be down, refuse while the front can still send a status.
-        self.pool.pick()
         return Generation(
-            Relay(self.pool, add, run),
+            Relay(self.pool, self.admission, add, run),
             len(prompt.token_ids),
             Detokenizer(self.tokenizer, starts_text=isinstance(request, ChatRequest)),
             StopStrings(request.stop),

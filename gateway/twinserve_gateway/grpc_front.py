@@ -11,12 +11,19 @@ from twinserve.v1 import inference_pb2 as pb
 from twinserve.v1 import inference_pb2_grpc
 from twinserve_common.rpc import add_health_and_reflection
 from twinserve_gateway.core import Core
-from twinserve_gateway.errors import GatewayError, InvalidRequestError, UnknownModelError
+from twinserve_gateway.errors import (
+    RETRY_AFTER_S,
+    GatewayError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+    UnknownModelError,
+)
 from twinserve_gateway.generation import Delta, Generation
 from twinserve_gateway.request import ChatRequest, CompletionRequest
 
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
-_HEALTH_PERIOD_S = 1.0
+_HEALTH_PERIOD_S = 0.1
 # A status travels in a header, which clients limit to 8 KiB after escaping.
 _MAX_STATUS_CHARACTERS = 500
 
@@ -45,11 +52,11 @@ class GrpcFront:
 
     async def _report_health(self, health: Any) -> None:
         while True:
-            await asyncio.sleep(_HEALTH_PERIOD_S)
-            can_serve = await self._core.pool.can_serve()
+            can_serve = self._core.is_ready
             status = HealthCheckResponse.SERVING if can_serve else HealthCheckResponse.NOT_SERVING
             for name in ("", _SERVICE_NAME):
                 await health.set(name, status)
+            await asyncio.sleep(_HEALTH_PERIOD_S)
 
 
 class _InferenceService(inference_pb2_grpc.InferenceServiceServicer):
@@ -125,6 +132,10 @@ async def _abort(context: grpc.aio.ServicerContext, error: GatewayError) -> None
             code = grpc.StatusCode.NOT_FOUND
         case InvalidRequestError():
             code = grpc.StatusCode.INVALID_ARGUMENT
+        case OverloadedError():
+            code = grpc.StatusCode.RESOURCE_EXHAUSTED
         case _:
             code = grpc.StatusCode.UNAVAILABLE
-    await context.abort(code, str(error)[:_MAX_STATUS_CHARACTERS])
+    hint = [("grpc-retry-pushback-ms", str(1000 * RETRY_AFTER_S))]
+    trailers = hint if isinstance(error, UnavailableError) else []
+    await context.abort(code, str(error)[:_MAX_STATUS_CHARACTERS], tuple(trailers))

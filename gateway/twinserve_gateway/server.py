@@ -1,24 +1,29 @@
 """Puts a gateway together, and runs it on the caller's event loop."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from typing import NoReturn
 
 import grpc
 
+from twinserve_common.identity import config_digest, model_names
 from twinserve_common.model_files import fetch_metadata
+from twinserve_common.registry import Registry
 from twinserve_common.rpc import new_server
 from twinserve_common.security import ClusterCredentials, RequireKey, read_identity
 from twinserve_common.settings import GatewaySettings
 from twinserve_common.tokenizer.load import load_tokenizer, read_eos_ids
 from twinserve_gateway.access import NO_API_KEY, Access
+from twinserve_gateway.admission import Admission
 from twinserve_gateway.core import Core
+from twinserve_gateway.discovery import follow_leases
 from twinserve_gateway.grpc_front import GrpcFront
 from twinserve_gateway.rest.front import RestFront, listen
 from twinserve_gateway.workers import WorkerPool
 
 # How long clients have to read the error that ends their streams.
 _STOP_GRACE_S = 0.5
+_DRAIN_POLL_S = 0.05
 
 
 class Gateway:
@@ -45,22 +50,35 @@ class Gateway:
         self.has_tokenizer = tokenizer is not None
         self.can_chat = tokenizer is not None and tokenizer.chat_template is not None
 
-        self._pool = WorkerPool(credentials)
-        self._core = Core(self.model_name, tokenizer, eos_ids, self._pool, access)
+        self.pool = WorkerPool(credentials, settings.worker_wait_timeout)
+        self._settings, self._folder = settings, folder
+        self._admission = Admission(settings.max_queued_requests)
+        self._core = Core(self.model_name, tokenizer, eos_ids, self.pool, access, self._admission)
         self._rest = RestFront(listener, self._core, settings)
         self._grpc = GrpcFront(grpc_server, self._core)
         self._is_stopped = False
 
-    async def start(self, worker_addresses: Sequence[str]) -> None:
-        """Returns when a request can be served."""
-        await self._pool.connect(worker_addresses)
+    async def start(self) -> None:
+        """Workers come from `pool.update`, or from `follow`."""
         await self._grpc.start()
+
+    async def follow(self, registry: Registry) -> NoReturn:
+        names = model_names(self._settings.model, self._settings.served_model_name)
+        await follow_leases(registry, self.pool, names, config_digest(self._folder))
+
+    async def drain(self) -> None:
+        """Refuses new requests, and gives open ones until --drain-timeout. Follow with `stop`."""
+        self._admission.is_draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.drain_timeout):
+                while not self._admission.is_idle or self._rest.is_replying:
+                    await asyncio.sleep(_DRAIN_POLL_S)
 
     async def stop(self) -> None:
         """Ends open requests with an error, and frees the ports."""
         if self._is_stopped:
             return
         self._is_stopped = True
-        await self._pool.close()
+        await self.pool.close()
         await asyncio.gather(self._rest.stop(_STOP_GRACE_S), self._grpc.stop(_STOP_GRACE_S))
         self._core.close()

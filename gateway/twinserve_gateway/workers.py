@@ -1,22 +1,21 @@
-"""The workers behind this gateway, and the choice among them."""
+"""The workers behind this gateway, which come and go."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 import grpc
 
-from twinserve.v1.worker_pb2 import DescribeRequest, DescribeResponse
-from twinserve.v1.worker_pb2_grpc import PrefillStub, WorkerStub
-from twinserve_common.errors import StartupError
-from twinserve_common.rpc import open_channel
+from twinserve.v1.worker_pb2 import DescribeResponse
 from twinserve_common.security import ClusterCredentials
-from twinserve_gateway.decode_stream import DecodeStream
-from twinserve_gateway.errors import UnavailableError
+from twinserve_gateway.errors import SHUTTING_DOWN, UnavailableError
+from twinserve_gateway.routing import Needs, Route, choose_route, with_partners
+from twinserve_gateway.worker_link import Worker
 
-ROLES = frozenset({"prefill", "decode"})
-_FIRST_DESCRIBE_TIMEOUT_S = 30.0
 _DESCRIBE_TIMEOUT_S = 2.0
+_Found = TypeVar("_Found")
 
 
 @dataclass(frozen=True)
@@ -25,102 +24,88 @@ class ModelLimits:
     vocab_size: int
 
 
-class Worker:
-    """One worker process, and the load that this gateway has put on it."""
-
-    def __init__(self, address: str, credentials: ClusterCredentials) -> None:
-        self.address = address
-        self.metadata = credentials.metadata
-        self.roles: frozenset[str] = frozenset()
-        self.open_runs = 0
-        self._channel = open_channel(address, credentials)
-        self.prefill_stub = PrefillStub(self._channel)
-        self.worker_stub = WorkerStub(self._channel)
-        self._stream: DecodeStream | None = None
-
-    def load(self, role: str) -> int:
-        return self.open_runs if role == "prefill" else len(self._stream or ())
-
-    def connectivity(self) -> grpc.ChannelConnectivity:
-        return self._channel.get_state(try_to_connect=True)
-
-    def decode_stream(self) -> DecodeStream:
-        if self._stream is None or not self._stream.is_open:
-            self._stream = DecodeStream(self._channel, self.metadata)
-        return self._stream
-
-    async def describe(self, timeout_s: float) -> DescribeResponse | None:
-        """None if the worker does not answer."""
-        try:
-            return await self.worker_stub.Describe(
-                DescribeRequest(), timeout=timeout_s, metadata=self.metadata
-            )
-        except (grpc.aio.AioRpcError, grpc.aio.UsageError):
-            return None
-
-    async def close(self, reason: str) -> None:
-        if self._stream is not None:
-            self._stream.close(reason)
-        await self._channel.close()
-
-
 class WorkerPool:
-    def __init__(self, credentials: ClusterCredentials) -> None:
+    def __init__(self, credentials: ClusterCredentials, wait_s: float) -> None:
         self._credentials = credentials
-        self._workers: list[Worker] = []
-        # Set only while the pool serves.
-        self._limits: ModelLimits | None = None
-        self._why_not_serving = "the server is still starting"
+        self._wait_s = wait_s
+        self._workers: dict[str, Worker] = {}
+        self._changed = asyncio.Event()
+        self._is_closed = False
+        self.can_serve = False
+        # They outlast the workers that gave them.
+        self.last_limits: ModelLimits | None = None
 
-    async def connect(self, addresses: Sequence[str]) -> None:
-        self._workers = [Worker(address, self._credentials) for address in addresses]
-        descriptions = await self.describe(_FIRST_DESCRIBE_TIMEOUT_S)
-        for worker in self._workers:
-            if worker not in descriptions:
-                raise StartupError(f"the worker at {worker.address} does not answer")
-            worker.roles = frozenset(tier.role for tier in descriptions[worker].tiers)
-        if missing := ROLES.difference(*(worker.roles for worker in self._workers)):
-            raise StartupError(f"there is no {' or '.join(sorted(missing))} worker")
-        self._limits = ModelLimits(
-            context_length=min(each.context_length for each in descriptions.values()),
-            vocab_size=min(each.vocab_size for each in descriptions.values()),
-        )
+    async def update(self, listed: Mapping[str, str]) -> None:
+        """Takes addresses by worker id. A worker that answers stays, whether listed or not."""
+        for worker_id, address in listed.items():
+            if worker_id not in self._workers and not self._is_closed:
+                self._workers[worker_id] = Worker(
+                    worker_id, address, self._credentials, self._review
+                )
+        gone = [w for w in self._workers.values() if w.id not in listed and not w.answers]
+        await self._remove(gone, "the worker has left")
 
     async def close(self) -> None:
-        self._limits = None
-        self._why_not_serving = "the server is shutting down"
-        workers, self._workers = self._workers, []
-        await asyncio.gather(*(worker.close(self._why_not_serving) for worker in workers))
+        self._is_closed = True
+        await self._remove(list(self._workers.values()), SHUTTING_DOWN)
+        self._review()
 
-    async def describe(
-        self, timeout_s: float = _DESCRIBE_TIMEOUT_S
-    ) -> dict[Worker, DescribeResponse]:
+    async def describe(self) -> dict[Worker, DescribeResponse]:
         """A fresh report from each worker that answers."""
-        workers = self._workers
-        replies = await asyncio.gather(*(worker.describe(timeout_s) for worker in workers))
-        return {w: reply for w, reply in zip(workers, replies, strict=True) if reply is not None}
+        reports = {}
 
-    async def can_serve(self) -> bool:
-        if self._limits is None:
-            return False
-        return not ROLES.difference(*(worker.roles for worker in await self.describe()))
+        async def ask(worker: Worker) -> None:
+            with suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
+                reports[worker] = await worker.describe(_DESCRIBE_TIMEOUT_S)
 
-    def limits(self) -> ModelLimits:
-        if self._limits is None:
-            raise UnavailableError(self._why_not_serving)
-        return self._limits
+        workers = [worker for worker in self._workers.values() if worker.answers]
+        await asyncio.gather(*map(ask, workers))
+        return {worker: reports[worker] for worker in workers if worker in reports}
 
-    def pick(self) -> tuple[Worker, Worker]:
-        """A prefill worker and a decode worker. One that hosts both tiers moves no bytes."""
-        self.limits()  # Raises unless the pool serves.
-        decode = self._least_loaded("decode")
-        return decode if "prefill" in decode.roles else self._least_loaded("prefill"), decode
+    async def limits(self) -> ModelLimits:
+        """Waits until a request can be served."""
+        return await self._wait_for(lambda: self.last_limits if self.can_serve else None)
 
-    def _least_loaded(self, role: str) -> Worker:
-        states = {worker: worker.connectivity() for worker in self._workers if role in worker.roles}
-        if set(states.values()) == {grpc.ChannelConnectivity.TRANSIENT_FAILURE}:
-            raise UnavailableError(f"no {role} worker can be reached")
-        # A dead worker has no load, so connection comes first.
-        return min(
-            states, key=lambda w: (states[w] != grpc.ChannelConnectivity.READY, w.load(role))
-        )
+    async def route(self, needs: Needs) -> Route:
+        return await self._wait_for(lambda: choose_route(self._workers.values(), needs))
+
+    async def wait_until_all_answer(self) -> None:
+        while not all(worker.answers for worker in self._workers.values()):
+            await self._changed.wait()
+
+    async def _wait_for(self, find: Callable[[], _Found | None]) -> _Found:
+        deadline = asyncio.get_running_loop().time() + self._wait_s
+        while (found := find()) is None:
+            if self._is_closed:
+                raise UnavailableError(SHUTTING_DOWN)
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await self._changed.wait()
+            except TimeoutError:
+                raise UnavailableError(f"{self.shortage()}; waited {self._wait_s:g} s") from None
+        return found
+
+    def shortage(self) -> str:
+        """Why a request has no route."""
+        roles = {role for w in self._workers.values() if w.is_serving for role in w.tiers}
+        if missing := [role for role in ("prefill", "decode") if role not in roles]:
+            return f"there is no {' or '.join(missing)} worker"
+        if not self.can_serve:
+            return "the prefill and decode workers differ in their weights or dtypes"
+        return "no pair of workers can continue this request"
+
+    async def _remove(self, workers: list[Worker], reason: str) -> None:
+        for worker in workers:
+            del self._workers[worker.id]
+        await asyncio.gather(*(worker.close(reason) for worker in workers))
+
+    def _review(self) -> None:
+        usable = with_partners([worker for worker in self._workers.values() if worker.is_serving])
+        self.can_serve = bool(usable)
+        if usable:
+            self.last_limits = ModelLimits(
+                context_length=min(worker.description.context_length for worker in usable),
+                vocab_size=min(worker.description.vocab_size for worker in usable),
+            )
+        self._changed.set()
+        self._changed.clear()

@@ -80,6 +80,12 @@ class PrefillScheduler:
     def waiting(self) -> int:
         return len(self._prompts)
 
+    @property
+    def queued_tokens(self) -> int:
+        """Other threads read this, hence the copies."""
+        started = sum(job.remaining for job in list(self._running.values()))
+        return started + sum(len(prompt.token_ids) for prompt in list(self._prompts.values()))
+
     def submit(self, request_id: int, prompt: Prompt) -> None:
         if request_id in self._prompts or request_id in self._running:
             prompt.on_end("the request id is in use")

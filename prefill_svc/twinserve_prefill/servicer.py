@@ -28,6 +28,8 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
         self._loaded = loaded
         self._engine = engine
         self._scheduler = scheduler
+        # A fetch outlasts its request's place in the scheduler.
+        self.open_fetches = 0
 
     async def Run(
         self, request: worker_pb2.RunRequest, context: grpc.aio.ServicerContext
@@ -56,6 +58,7 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
     ) -> None:
         sender = GrpcSender(request.tokens, self._loaded, self._engine)
         self._engine.post(self._scheduler.attach, request.request_id, sender)
+        self.open_fetches += 1
         try:
             async for frame in sender.frames():
                 await context.write(frame)
@@ -64,3 +67,5 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
         except BaseException:
             self._engine.post(self._scheduler.abort, request.request_id, "the Fetch was cancelled")
             raise
+        finally:
+            self.open_fetches -= 1

@@ -59,4 +59,5 @@ class PrefillTier:
             self.scheduler.waiting,
             self._allocator.pages_held[ROLE],
             self._allocator.slots_held[ROLE],
+            queued_tokens=self.scheduler.queued_tokens,
         )

@@ -2,21 +2,26 @@
 
 import asyncio
 import os
+import secrets
 
 import grpc
 
 from twinserve.v1 import worker_pb2 as pb
 from twinserve.v1 import worker_pb2_grpc
-from twinserve_common.rpc import new_server
+from twinserve_common.rpc import RequireWorkerId, new_server
 
 CONTEXT_LENGTH = 512
 VOCAB_SIZE = 49200
 
 
-class ScriptedWorker:
+class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
     def __init__(self, roles=("prefill", "decode"), context_length=CONTEXT_LENGTH):
         self.roles = roles
         self.context_length = context_length
+        self.fingerprint = "scripted"
+        self.state = pb.DescribeResponse.STATE_SERVING
+        # Reported on top of what it really holds, as if for other gateways.
+        self.other_load = {}
         self.open_runs = set()
         self.decoding = {}
         self.streams_opened = 0
@@ -41,7 +46,8 @@ class ScriptedWorker:
         return not self.open_runs and not self.decoding
 
     async def start(self, port=0):
-        self._server, self.port = new_server("127.0.0.1", port)
+        self.id = secrets.token_hex(8)
+        self._server, self.port = new_server("127.0.0.1", port, [RequireWorkerId(self.id)])
         self.address = f"127.0.0.1:{self.port}"
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)
         worker_pb2_grpc.add_PrefillServicer_to_server(self, self._server)
@@ -57,7 +63,13 @@ class ScriptedWorker:
             pid=os.getpid(),
             context_length=self.context_length,
             vocab_size=VOCAB_SIZE,
-            tiers=[pb.TierLoad(role=role, running=running[role]) for role in self.roles],
+            tiers=[
+                pb.TierLoad(role=role, running=running[role], pages=999, slots=8, **self.other_load)
+                for role in self.roles
+            ],
+            state=self.state,
+            fingerprint=self.fingerprint,
+            page_tokens=16,
         )
 
     async def Run(self, request, context):

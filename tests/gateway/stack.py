@@ -35,7 +35,8 @@ def events(lines):
 
 
 class Stack:
-    def __init__(self, model, *workers, start=True):
+    def __init__(self, model, *workers, start=True, **settings):
+        self._settings = settings
         self.workers = workers
         self.worker = workers[0]
         self._loop = uvloop.new_event_loop()
@@ -57,8 +58,9 @@ class Stack:
             f"127.0.0.1:{self.gateway.grpc_port}", [("grpc.enable_http_proxy", 0)]
         )
         self.grpc = InferenceServiceStub(self.channel)
+        self.run(self.gateway.start())
         if start:
-            self.start()
+            self.enlist(*workers)
 
     def __enter__(self):
         return self
@@ -77,15 +79,26 @@ class Stack:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(2 * PATIENCE_S)
 
     def make_gateway(self, model, port=0, grpc_port=0):
-        settings = GatewaySettings(str(model), None, MODEL, port=port, grpc_port=grpc_port)
+        settings = GatewaySettings(
+            str(model), None, MODEL, port=port, grpc_port=grpc_port, **self._settings
+        )
 
         async def make():
             return Gateway(settings)
 
         return self.run(make())
 
-    def start(self):
-        self.run(self.gateway.start([worker.address for worker in self.workers]))
+    def enlist(self, *workers):
+        self.run(self.gateway.pool.update({worker.id: worker.address for worker in workers}))
+        self.run(self.gateway.pool.wait_until_all_answer())
+
+    def wait_until_heard(self):
+        """Until the gateway's view of each worker is one that was given after this call."""
+        links = self.run(self.gateway.pool.describe())
+        for link in links:
+            self._loop.call_soon_threadsafe(link.doubt)
+        self.run(asyncio.sleep(0))
+        eventually(lambda: not any(link.is_doubted for link in links))
 
     def complete(self, **fields):
         return self.http.post("/v1/completions", json={"prompt": [5, 6, 7], **fields})
@@ -101,6 +114,9 @@ class Stack:
         head += f"Content-Length: {content_length or len(body)}\r\n\r\n"
         connection.sendall(head.encode() + body)
         return connection
+
+    def queued(self):
+        return self.http.get("/v1/workers").json()["queued"]
 
     def wait_until_idle(self):
         eventually(lambda: all(worker.is_idle for worker in self.workers))

@@ -83,6 +83,6 @@ def test_reflection(stack):
 def test_health_follows_the_workers(split):
     health = health_pb2_grpc.HealthStub(split.channel)
     request = health_pb2.HealthCheckRequest(service=SERVICE)
-    assert health.Check(request).status == health_pb2.HealthCheckResponse.SERVING
+    eventually(lambda: health.Check(request).status == health_pb2.HealthCheckResponse.SERVING)
     split.run(split.worker.stop())
     eventually(lambda: health.Check(request).status == health_pb2.HealthCheckResponse.NOT_SERVING)

@@ -1,29 +1,69 @@
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import grpc
 import pytest
 
 from tests.gateway.scripted_worker import ScriptedWorker
-from tests.gateway.stack import Stack, events, eventually
+from tests.gateway.stack import MODEL, Stack, events, eventually
 from tests.gateway.vocabularies import write_sentencepiece
 from twinserve.v1.inference_pb2 import GenerateRequest
 from twinserve_common.errors import StartupError
 
 
-def test_requests_get_503_until_the_workers_are_known(bare_model):
-    with Stack(bare_model, ScriptedWorker(), start=False) as stack:
-        assert stack.http.get("/health").status_code == stack.complete().status_code == 503
-        stack.start()
-        assert stack.http.get("/health").status_code == stack.complete().status_code == 200
+def test_with_no_workers_the_model_is_listed_and_requests_wait(bare_model):
+    with Stack(bare_model, ScriptedWorker(), start=False) as stack, ThreadPoolExecutor() as clients:
+        assert [model.id for model in stack.openai.models.list()] == [MODEL]
+        assert stack.http.get("/health").status_code == 503
+        assert stack.http.get("/health/live").status_code == 200
+        call = stack.grpc.Generate(GenerateRequest(prompt_token_ids=[5]), timeout=0.2)
+        assert call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+        eventually(lambda: stack.queued() == 0)
+        reply = clients.submit(stack.complete)
+        eventually(lambda: stack.queued() == 1)
+        stack.enlist(stack.worker)
+        assert reply.result().status_code == stack.http.get("/health").status_code == 200
 
 
-def test_a_missing_tier_is_a_startup_error(bare_model):
-    with (
-        Stack(bare_model, ScriptedWorker(["decode"]), start=False) as stack,
-        pytest.raises(StartupError, match="no prefill worker"),
-    ):
-        stack.start()
+def test_the_wait_for_a_missing_tier_ends_in_503(bare_model):
+    with Stack(bare_model, ScriptedWorker(["decode"]), worker_wait_timeout=0.1) as stack:
+        response = stack.complete(stream=True)
+        assert (response.status_code, response.headers["retry-after"]) == (503, "1")
+        assert "there is no prefill worker; waited 0.1 s" in response.text
+
+
+def test_a_burst_fills_the_queue_and_the_rest_get_429(bare_model):
+    worker = ScriptedWorker()
+    with Stack(bare_model, worker, max_queued_requests=3) as stack:
+        worker.stall_at = 1
+        with stack.stream() as streaming, ExitStack() as burst:
+            lines = streaming.iter_lines()
+            next(lines)  # It has left the queue.
+            worker.stall_at, body = 0, b'{"prompt": [5, 6], "stream": true}'
+            sockets = [burst.enter_context(stack.send_raw(body)) for _ in range(20)]
+            assert sorted(each.recv(12)[-3:] for each in sockets) == [b"200"] * 3 + [b"429"] * 17
+            assert stack.complete().headers["retry-after"] == "1"
+            call = stack.grpc.Generate(GenerateRequest(prompt_token_ids=[5]))
+            assert call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+            assert ("grpc-retry-pushback-ms", "1000") in call.trailing_metadata()
+        eventually(lambda: stack.queued() == 0)
+        assert stack.complete(max_tokens=0).status_code == 400 and stack.queued() == 0
+
+
+def test_a_draining_gateway_finishes_what_it_has_and_takes_no_more(split):
+    _, decode = split.workers
+    decode.hold_outputs = True
+    with split.stream() as response, ThreadPoolExecutor() as threads:
+        draining = threads.submit(split.run, split.gateway.drain())
+        eventually(lambda: split.http.get("/health").status_code == 503)
+        assert split.http.get("/health/live").status_code == 200
+        assert split.complete().status_code == 503 and not draining.done()
+        decode.hold_outputs = False
+        draining.result()
+        split.run(split.gateway.stop())
+        assert events(response.iter_lines())[-1]["choices"][0]["finish_reason"] == "length"
 
 
 @pytest.mark.parametrize("name", ["port", "grpc_port"])

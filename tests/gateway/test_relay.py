@@ -1,7 +1,7 @@
 """What the workers see, and what the client sees when they misbehave."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import grpc
 import orjson
@@ -9,6 +9,8 @@ import pytest
 
 from tests.gateway.scripted_worker import ScriptedWorker
 from tests.gateway.stack import Stack, events, eventually
+from twinserve.v1.worker_pb2 import DescribeResponse
+from twinserve_gateway.attempt import MAX_UNREAD_TOKENS
 
 
 def test_prefill_gets_every_token_but_the_last(split):
@@ -45,9 +47,14 @@ def test_a_run_that_preemption_aborted_is_no_failure(stack):
     worker.run_error, worker.preempt_at, worker.hold_outputs = grpc.StatusCode.ABORTED, {0}, True
     with stack.stream() as response:
         eventually(lambda: worker.runs and not worker.open_runs)
-        stack.http.get("/health")  # Its reply follows the Run's on the same connection.
+        stack.http.get("/v1/workers")  # Its reply follows the Run's on the same connection.
         worker.run_error, worker.hold_outputs = None, False
         assert events(response.iter_lines())[-1]["choices"][0]["finish_reason"] == "length"
+
+
+def test_preemptions_cost_no_retry(stack):
+    stack.worker.preempt_at = set(range(12))
+    assert stack.complete().json()["usage"]["completion_tokens"] == 16
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -79,7 +86,8 @@ def test_a_failed_decode_cancels_the_run_and_ends_the_stream_with_an_error(stack
     with stack.stream(logprobs=0) as response:
         *chunks, last = events(response.iter_lines())
     assert sum(len(chunk["choices"][0]["logprobs"]["tokens"]) for chunk in chunks) == 4
-    assert last["error"]["message"] == "scripted failure"
+    assert last["error"]["message"] == "gave up after 4 attempts: scripted failure"
+    assert len(stack.worker.adds) == 4
     stack.wait_until_idle()
 
 
@@ -90,49 +98,70 @@ def test_losing_prefill_after_the_handoff_costs_nothing(split):
         lines = response.iter_lines()
         next(lines)
         split.run(prefill.stop())
-        assert split.http.get("/health").status_code == 503
+        eventually(lambda: split.http.get("/health").status_code == 503)
+        assert decode.decoding and len(decode.adds) == 1
         split.run(split.gateway.stop())
         (event,) = events(lines)
     assert event["error"]["message"] == "the server is shutting down"
 
 
 @pytest.mark.parametrize("tier", [0, 1])
-def test_a_dead_worker_is_an_error_until_it_is_back(split, tier):
+def test_a_request_waits_for_the_process_that_takes_a_dead_workers_port(split, tier):
     prefill, decode = split.workers
     prefill.hold_runs, decode.stall_at = True, 0
     victim = split.workers[tier]
     with split.stream() as response:
         eventually(lambda: prefill.open_runs and decode.decoding)
         split.run(victim.stop())
-        (event,) = events(response.iter_lines())
-    assert victim.roles[0] in event["error"]["message"]
-    split.wait_until_idle()
-    assert split.complete().status_code == split.http.get("/health").status_code == 503
-    assert len(split.http.get("/v1/workers").json()["data"]) == 1
-
-    prefill.reset()
-    decode.reset()
-    split.run(victim.start(victim.port))
-    eventually(lambda: split.http.get("/health").status_code == 200)
-    assert split.complete().status_code == 200
+        split.wait_until_idle()
+        prefill.reset()
+        decode.reset()
+        split.run(victim.start(victim.port))
+        time.sleep(1)  # For the gateway to reconnect, and find a stranger.
+        assert split.http.get("/health").status_code == 503 and not victim.runs + victim.adds
+        split.enlist(*split.workers)
+        assert events(response.iter_lines())[-1]["choices"][0]["finish_reason"] == "length"
 
 
-def test_load_spreads_and_avoids_the_dead(bare_model):
-    workers = [ScriptedWorker([role]) for role in ("prefill", "decode") * 2]
-    workers[2].context_length = 100
+def test_moves_off_draining_workers_cost_no_retry(bare_model):
+    workers = [ScriptedWorker() for _ in range(6)]
     with Stack(bare_model, *workers) as stack:
-        assert stack.complete(max_tokens=98).status_code == 400
-        for worker in workers:
-            worker.hold_runs, worker.stall_at = True, 1
-        with ExitStack() as streams:
-            for _ in range(4):
-                streams.enter_context(stack.stream())
-            eventually(lambda: [len(w.open_runs) + len(w.decoding) for w in workers] == [2] * 4)
-        stack.wait_until_idle()
-        for worker in workers[:2]:
-            stack.run(worker.stop())
-        assert stack.http.get("/health").status_code == 200
-        assert stack.complete(max_tokens=1).status_code == 200
+        for count, worker in enumerate(workers[:-1]):
+            worker.stall_at, worker.script = count + 1, list(range(100, 116))
+        workers[-1].script = list(range(100, 116))
+        with stack.stream(logprobs=0) as response:
+            for worker in workers[:-1]:
+                eventually(lambda worker=worker: worker.decoding)
+                worker.state = DescribeResponse.STATE_DRAINING
+                stack.wait_until_heard()
+                stack.run(worker.stop())
+            tokens = [e["choices"][0]["logprobs"]["tokens"] for e in events(response.iter_lines())]
+    assert tokens == [[f"token_id:{token}"] for token in range(100, 116)]
+
+
+def test_other_weights_never_continue_a_reply(bare_model):
+    first, other = ScriptedWorker(), ScriptedWorker()
+    other.fingerprint, first.stall_at = "a fine-tune", 1
+    with Stack(bare_model, first, other, worker_wait_timeout=0.1) as stack:
+        with stack.stream() as response:
+            next(lines := response.iter_lines())
+            stack.run(first.stop())
+            (event,) = events(lines)
+        assert "no pair of workers can continue" in event["error"]["message"] and not other.adds
+        assert stack.complete().status_code == 200
+
+
+def test_a_reader_that_falls_behind_is_parked_and_loses_nothing(bare_model):
+    worker, count = ScriptedWorker(context_length=10**5), 12 * MAX_UNREAD_TOKENS
+    worker.script = list(range(100, 1100))
+    fields = {"prompt": [5, 6], "max_tokens": count, "logprobs": 20}
+    with Stack(bare_model, worker) as stack, stack.stream(**fields) as unread:
+        eventually(lambda: worker.adds and worker.is_idle)
+        assert stack.complete().status_code == 200
+        chunks = events(unread.iter_lines())
+    tokens = [chunk["choices"][0]["logprobs"]["tokens"][0] for chunk in chunks]
+    assert tokens == [f"token_id:{100 + index % 1000}" for index in range(count)]
+    assert sum(add.max_tokens == count for add in worker.adds) > 1
 
 
 def test_a_worker_with_both_tiers_is_paired_with_itself(bare_model):

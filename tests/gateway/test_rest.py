@@ -252,7 +252,8 @@ def test_models_workers_and_health(stack):
     assert (prefill["role"], decode["role"]) == ("prefill", "decode")
     assert prefill["id"] != decode["id"]
     counts = {"running", "waiting", "pages_in_use", "slots_in_use", "preemptions"}
-    assert decode.keys() == {"id", "address", "role", "pid", *counts}
+    counts |= {"queued_tokens", "pages", "slots"}
+    assert decode.keys() == {"id", "address", "role", "pid", "state", "fingerprint", *counts}
 
 
 def test_a_model_with_no_tokenizer_serves_token_ids(split):

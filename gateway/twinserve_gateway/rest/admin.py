@@ -9,7 +9,8 @@ from starlette.exceptions import HTTPException
 from twinserve.v1.worker_pb2 import RecordExpertsRequest, RecordExpertsResponse
 from twinserve_gateway.errors import UnavailableError
 from twinserve_gateway.rest.responses import json_response
-from twinserve_gateway.workers import Worker, WorkerPool
+from twinserve_gateway.worker_link import Worker
+from twinserve_gateway.workers import WorkerPool
 
 # A worker answers between two steps, and a step of prefill on a CPU can be long.
 _TIMEOUT_S = 60.0
@@ -17,7 +18,7 @@ _TIMEOUT_S = 60.0
 
 def add_admin_routes(app: FastAPI, pool: WorkerPool) -> None:
     async def ask_all(request: RecordExpertsRequest) -> dict[Worker, RecordExpertsResponse]:
-        pool.limits()  # Raises unless the pool serves.
+        await pool.limits()  # Raises unless the pool serves.
         workers = await pool.describe()
         replies = await asyncio.gather(*(_ask(worker, request) for worker in workers))
         return dict(zip(workers, replies, strict=True))
@@ -37,7 +38,7 @@ def add_admin_routes(app: FastAPI, pool: WorkerPool) -> None:
         entries = [
             {
                 "worker": worker.address,
-                "roles": sorted(worker.roles),
+                "roles": sorted(worker.tiers),
                 "recording": reply.recording,
                 "layers": [
                     {

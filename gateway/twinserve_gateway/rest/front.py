@@ -51,6 +51,13 @@ class RestFront:
         )
         self._serving = asyncio.create_task(self._server.serve([listener]))
 
+    @property
+    def is_replying(self) -> bool:
+        """A slow client may still be reading what the workers have long finished."""
+        state = self._server.server_state
+        unsent = (connection.transport.get_write_buffer_size() for connection in state.connections)
+        return bool(state.tasks) or any(unsent)
+
     async def stop(self, grace_s: float) -> None:
         self._server.should_exit = True
         await asyncio.wait([self._serving], timeout=grace_s)

@@ -12,6 +12,7 @@ from twinserve_gateway.core import Core
 from twinserve_gateway.errors import (
     ForbiddenError,
     InvalidRequestError,
+    OverloadedError,
     UnauthenticatedError,
     UnavailableError,
     UnknownModelError,
@@ -155,11 +156,13 @@ def error_reply(error: Exception) -> tuple[int, Json]:
             status, code = 401, "invalid_api_key"
         case ForbiddenError():
             status = 403
+        case OverloadedError():
+            status, code = 429, "overloaded"
         case UnavailableError():
             status = 503
         case _:
             status, message = 500, "internal error; see the server's log"
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "invalid_request_error" if status < 429 else "server_error"
     return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
 
 

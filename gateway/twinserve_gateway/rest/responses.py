@@ -7,7 +7,7 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from twinserve_gateway.errors import GatewayError
+from twinserve_gateway.errors import RETRY_AFTER_S, GatewayError, UnavailableError
 from twinserve_gateway.generation import Generation
 from twinserve_gateway.rest.replies import Json, Reply, error_reply
 
@@ -24,7 +24,10 @@ def json_response(content: Json, status: int = 200) -> Response:
 
 def error_response(error: Exception) -> Response:
     status, content = error_reply(error)
-    return json_response(content, status)
+    response = json_response(content, status)
+    if isinstance(error, UnavailableError):
+        response.headers["retry-after"] = str(RETRY_AFTER_S)
+    return response
 
 
 class GenerationResponse(Response):

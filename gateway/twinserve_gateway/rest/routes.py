@@ -7,14 +7,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from twinserve_gateway.core import Core
-from twinserve_gateway.errors import GatewayError, UnavailableError
+from twinserve_gateway.errors import SHUTTING_DOWN, GatewayError, UnavailableError
 from twinserve_gateway.rest.admin import add_admin_routes
 from twinserve_gateway.rest.bodies import ChatBody, CompletionBody, read_json
 from twinserve_gateway.rest.guard import Guard
 from twinserve_gateway.rest.replies import ChatReply, CompletionReply, Reply
 from twinserve_gateway.rest.responses import GenerationResponse, error_response, json_response
 
-PROBES = frozenset({"/health"})
+PROBES = frozenset({"/health", "/health/live"})
 ADMIN_PATHS = frozenset(f"/{verb}_expert_distribution_record" for verb in ("start", "stop", "dump"))
 
 
@@ -55,7 +55,8 @@ def build_app(core: Core) -> FastAPI:
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        card = model | {"max_model_len": core.pool.limits().context_length}
+        limits = core.pool.last_limits
+        card = model | {"max_model_len": limits and limits.context_length}
         return json_response({"object": "list", "data": [card]})
 
     @app.get("/v1/models/{name:path}")
@@ -67,20 +68,27 @@ def build_app(core: Core) -> FastAPI:
     async def list_workers() -> Response:
         entries = [
             {
-                "id": f"{tier.role}@{worker.address}",
+                "id": f"{tier.role}-{worker.id}",
                 "address": worker.address,
                 "pid": description.pid,
+                "state": description.State.Name(description.state).removeprefix("STATE_").lower(),
+                "fingerprint": description.fingerprint,
                 **{field.name: getattr(tier, field.name) for field in tier.DESCRIPTOR.fields},
             }
             for worker, description in (await core.pool.describe()).items()
             for tier in description.tiers
         ]
-        return json_response({"object": "list", "data": entries})
+        return json_response({"object": "list", "data": entries, "queued": core.admission.queued})
 
     @app.get("/health")
     async def health() -> Response:
-        if not await core.pool.can_serve():
-            raise UnavailableError("a prefill worker and a decode worker must be up")
+        if not core.is_ready:
+            draining = core.admission.is_draining
+            raise UnavailableError(SHUTTING_DOWN if draining else core.pool.shortage())
+        return json_response({"status": "ok"})
+
+    @app.get("/health/live")
+    async def liveness() -> Response:
         return json_response({"status": "ok"})
 
     add_admin_routes(app, core.pool)

@@ -11,32 +11,54 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("pid", "context_length", "vocab_size", "tiers")
+    __slots__ = ("pid", "context_length", "vocab_size", "tiers", "state", "fingerprint", "page_tokens")
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        STATE_UNSPECIFIED: _ClassVar[DescribeResponse.State]
+        STATE_SERVING: _ClassVar[DescribeResponse.State]
+        STATE_DRAINING: _ClassVar[DescribeResponse.State]
+        STATE_STALLED: _ClassVar[DescribeResponse.State]
+    STATE_UNSPECIFIED: DescribeResponse.State
+    STATE_SERVING: DescribeResponse.State
+    STATE_DRAINING: DescribeResponse.State
+    STATE_STALLED: DescribeResponse.State
     PID_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     pid: int
     context_length: int
     vocab_size: int
     tiers: _containers.RepeatedCompositeFieldContainer[TierLoad]
-    def __init__(self, pid: _Optional[int] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tiers: _Optional[_Iterable[_Union[TierLoad, _Mapping]]] = ...) -> None: ...
+    state: DescribeResponse.State
+    fingerprint: str
+    page_tokens: int
+    def __init__(self, pid: _Optional[int] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tiers: _Optional[_Iterable[_Union[TierLoad, _Mapping]]] = ..., state: _Optional[_Union[DescribeResponse.State, str]] = ..., fingerprint: _Optional[str] = ..., page_tokens: _Optional[int] = ...) -> None: ...
 
 class TierLoad(_message.Message):
-    __slots__ = ("role", "running", "waiting", "pages_in_use", "slots_in_use", "preemptions")
+    __slots__ = ("role", "running", "waiting", "pages_in_use", "slots_in_use", "preemptions", "queued_tokens", "pages", "slots")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     PAGES_IN_USE_FIELD_NUMBER: _ClassVar[int]
     SLOTS_IN_USE_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
     role: str
     running: int
     waiting: int
     pages_in_use: int
     slots_in_use: int
     preemptions: int
-    def __init__(self, role: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
+    queued_tokens: int
+    pages: int
+    slots: int
+    def __init__(self, role: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., preemptions: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., pages: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class RecordExpertsRequest(_message.Message):
     __slots__ = ("action",)

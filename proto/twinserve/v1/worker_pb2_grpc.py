@@ -32,7 +32,7 @@ class WorkerServicer(object):
     """
 
     def Describe(self, request, context):
-        """Reports the tiers that this process hosts, and their load.
+        """Reports the tiers that this process hosts, and their load. Gateways call it four times a second.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,0 +1,49 @@
+"""Makes this process one rank of a worker, for the rest of its life."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import uvloop
+
+from twinserve_common.errors import StartupError
+from twinserve_common.settings import WorkerEndpoint, WorkerSettings
+
+
+@dataclass(frozen=True)
+class Started:
+    """What a worker says once it serves."""
+
+    worker_id: str
+    address: str
+    memory_budget: int
+
+
+def become_rank(
+    role: str, settings: WorkerSettings, endpoint: WorkerEndpoint, report: Callable[..., Any]
+) -> NoReturn:
+    """`report` gets one keyword at a time: `progress`, `started` or `error`."""
+    from twinserve_cli.worker import run_worker
+
+    status = 1
+    try:
+        uvloop.run(
+            run_worker(
+                role,
+                settings,
+                endpoint,
+                on_progress=lambda text: report(progress=text),
+                on_ready=lambda started: report(started=started),
+            )
+        )
+        status = 0
+    except StartupError as error:
+        report(error=str(error))
+    except Exception:
+        traceback.print_exc()
+    sys.stderr.flush()
+    # An orderly exit could wait for ever on a device, or on ranks that are gone.
+    os._exit(status)
