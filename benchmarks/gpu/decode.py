@@ -1,6 +1,7 @@
 """Whole decode steps through the scheduler, against the bytes that they must move."""
 
 import math
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,6 +19,9 @@ from tests.support.tiny_models import random_prompt
 from twinserve_engine.models.config import EMBEDDING
 
 LING = "ling-3.0-tiny"
+CLIENT_TOKENS = 2048
+"""Room in the cache for each client of `serve`."""
+_SPARE_TOKENS = 512
 
 
 class Run(NamedTuple):
@@ -30,7 +34,7 @@ class Run(NamedTuple):
 
 def measure(bench: Bench) -> Iterator[Figure]:
     bandwidth, most = bench.bandwidth, 2 if bench.toy else 64
-    settings = {"max_running_requests": most, "max_total_tokens": most * 1400}
+    settings = {"max_running_requests": most, "max_total_tokens": most * CLIENT_TOKENS}
     engine = open_engine(bench, LING, None, chunked_prefill_size=256, **settings)
     for clients in (1, 2) if bench.toy else (1, 16, 32, 64):
         run = serve(bench, engine, clients)
@@ -46,11 +50,14 @@ def measure(bench: Bench) -> Iterator[Figure]:
         if clients == 1:
             alone = run.step_seconds
     del engine
-    what = "Ling-3.0-tiny decode at 1, against transformers"
-    if "bailing_hybrid" in transformers.CONFIG_MAPPING:
-        yield Figure(what, transformers_step_seconds(bench) / alone, "x", target=10)
-    else:
-        yield Figure(what, None, "x", 10, detail="this transformers has no bailing_hybrid")
+    config = transformers_config(bench)
+    yield Figure(
+        "Ling-3.0-tiny decode at 1, against transformers",
+        transformers_step_seconds(bench, config) / alone,
+        "x",
+        target=10,
+        detail=f"its {config.model_type} model, version {transformers.__version__}, without fla",
+    )
 
 
 def serve(bench: Bench, engine: LocalEngine, clients: int) -> Run:
@@ -58,7 +65,9 @@ def serve(bench: Bench, engine: LocalEngine, clients: int) -> Run:
     config, kernels = engine.loaded.model.config, engine.loaded.device.kernels
     for client in range(clients):
         # Long enough for every client to outlast the measurement, however late it joined.
-        engine.submit(random_prompt(prompt_length, client, config.vocab_size), steps + 100)
+        engine.submit(
+            random_prompt(prompt_length, client, config.vocab_size), steps + _SPARE_TOKENS
+        )
     while engine.prefill.scheduler.running or engine.decode.scheduler.running < clients:
         engine.turn()
     early = run_steps(engine, steps - window)
@@ -67,6 +76,7 @@ def serve(bench: Bench, engine: LocalEngine, clients: int) -> Run:
     for _ in range(samples):
         run_steps(engine, 1)
         hits += sum(len(ids.unique()) for ids in kernels.expert_ids[clients].values()) / samples
+    assert engine.decode.scheduler.running == clients, "a client ended during the measurement"
     graphs = kernels.graphs[clients]
     busy = bench.seconds(lambda: [graph() for graph in graphs])
     engine.cancel_all()
@@ -99,10 +109,28 @@ def run_steps(engine: LocalEngine, steps: int) -> float:
     return time.perf_counter() - start
 
 
-def transformers_step_seconds(bench: Bench) -> float:
+def transformers_config(bench: Bench) -> transformers.PreTrainedConfig:
+    """Where transformers has no Ling, its Kimi-Linear stands in, with Ling's layers and sizes."""
     with tempfile.TemporaryDirectory() as folder:
-        write_config(LING, Path(folder), toy=bench.toy)
-        config = transformers.AutoConfig.from_pretrained(folder, pad_token_id=0, eos_token_id=None)
+        ling = write_config(LING, Path(folder), toy=bench.toy)
+    ling |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+    if ling["model_type"] not in transformers.CONFIG_MAPPING:
+        ling |= {
+            "model_type": "kimi_linear",
+            "linear_num_heads": ling["num_attention_heads"],
+            "linear_head_dim": ling.pop("head_dim"),
+            "num_local_experts": ling["num_experts"],
+            "layer_types": [
+                "linear_attention" if (layer + 1) % ling["layer_group_size"] else "full_attention"
+                for layer in range(ling["num_hidden_layers"])
+            ],
+        }
+    return transformers.AutoConfig.for_model(**ling)
+
+
+def transformers_step_seconds(bench: Bench, config: transformers.PreTrainedConfig) -> float:
+    # Hides fla, whose autotuning would take transformers minutes.
+    sys.modules["fla"] = None
     with bench.device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=bench.dtype).eval()
         prompt = torch.tensor([random_prompt(8 if bench.toy else 256, vocab=config.vocab_size)])

@@ -31,7 +31,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
                 detail=f"{seconds * 1e6:.0f} us",
             )
     for shape in shapes(bench):
-        what = f"KDA prefill, {shape}, against fla"
+        what = f"KDA prefill, {shape}, against chunk_kda"
         if reason := why_no_fla(bench):
             yield Figure(what, None, "x", target=2, detail=reason)
         else:
@@ -42,21 +42,23 @@ def measure(bench: Bench) -> Iterator[Figure]:
 def _against_fla(
     bench: Bench, shape: Shape, steps: list[tuple[int, int]], what: str
 ) -> Iterator[Figure]:
-    same_work, recurrence_alone = {}, []
+    """The target is against chunk_kda alone, though our side also convolves and normalises."""
+    ratios, same_work = {}, []
     for tokens, sequences in steps:
         ours = Ours(bench, shape, _uneven(tokens, sequences), decode=False)
         fla, seconds = matching_fla(ours), bench.seconds(ours)
-        same_work[f"{tokens:,} tokens in {sequences}"] = bench.seconds(fla) / seconds
-        recurrence_alone.append(bench.seconds(partial(fla.recur, fla.convolve())) / seconds)
-    worst = min(same_work, key=same_work.__getitem__)
-    each = " ".join(f"{ratio:.1f}" for ratio in same_work.values())
-    yield Figure(what, statistics.geometric_mean(same_work.values()), "x", target=2, detail=each)
-    yield Figure(f"{what}, worst case", same_work[worst], "x", target=1, detail=worst)
+        chunk_kda = partial(fla.recur, fla.convolve())
+        ratios[f"{tokens:,} tokens in {sequences}"] = bench.seconds(chunk_kda) / seconds
+        same_work.append(bench.seconds(fla) / seconds)
+    worst = min(ratios, key=ratios.__getitem__)
+    each = " ".join(f"{ratio:.1f}" for ratio in ratios.values())
+    yield Figure(what, statistics.geometric_mean(ratios.values()), "x", target=2, detail=each)
+    yield Figure(f"{what}, worst case", ratios[worst], "x", target=1, detail=worst)
     yield Figure(
-        f"{what}'s chunk_kda alone",
-        statistics.geometric_mean(recurrence_alone),
+        f"{what} with fla's convolution and norm",
+        statistics.geometric_mean(same_work),
         "x",
-        detail=f"only ours convolves and normalises; worst {min(recurrence_alone):.2f}x",
+        detail=f"the same work on both sides; worst {min(same_work):.2f}x",
     )
 
 

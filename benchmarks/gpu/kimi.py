@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.gpu.decode import serve
+from benchmarks.gpu.decode import CLIENT_TOKENS, serve
 from benchmarks.gpu.engine import open_engine
 from benchmarks.gpu.harness import Bench, Figure
 from benchmarks.gpu.prefill import measure_rate
@@ -19,7 +19,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
         fitting = int((torch.cuda.mem_get_info()[0] - _OTHER_BYTES) / _LAYER_BYTES)
         layers, clients = 27 if fitting >= 27 else max(4, fitting // 4 * 4), 32
     yield measure_rate(bench, "Kimi-Linear-48B", layers)
-    settings = {"max_running_requests": clients, "max_total_tokens": clients * 1400}
+    settings = {"max_running_requests": clients, "max_total_tokens": clients * CLIENT_TOKENS}
     engine = open_engine(bench, "kimi-linear-48b", layers, chunked_prefill_size=256, **settings)
     run = serve(bench, engine, clients)
     yield Figure(

@@ -11,7 +11,7 @@ each_gate = pytest.mark.parametrize("lower_bound", [None, -5.0])
 
 
 def check(mixer, sequences=None):
-    sequences = sequences or [torch.randn(length, mixer.width) for length in (55, 2, 19)]
+    sequences = sequences or [torch.randn(length, mixer.width) for length in (49, 2, 19)]
     sequences = [x.to(mixer.kernels.dtype) for x in sequences]
     for x, out in zip(sequences, mixers.run(mixer, sequences, chunk=21, decoded=2), strict=True):
         assert_close(mixer.kernels, out, mixer.expected(x))

@@ -3,6 +3,7 @@
     python -m tests.triton.compiling MODULE:FUNCTION [--arch sm_90] [--only NAME] [--dump FOLDER]
 
 calls FUNCTION(launch), which launches kernels on meta tensors, and prints what each one needs.
+The binaries go to Triton's disk cache, where a later launch on that GPU finds them.
 Compiling takes a process in which TRITON_INTERPRET is not set. `variant_of` works in any.
 """
 
@@ -16,11 +17,13 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from twinserve_kernels.triton.device import describe_gpu
 from twinserve_kernels.triton.launcher import H100, MI300X, MI355X, Launcher
 
 GPUS = {gpu.arch: gpu for gpu in (H100, MI300X, MI355X)}
@@ -123,22 +126,30 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workload", type=pkgutil.resolve_name, help="MODULE:FUNCTION")
     parser.add_argument("--arch", action="append", choices=GPUS, help="default: all")
+    parser.add_argument("--local", action="store_true", help="for this machine's GPU, or an H100")
+    parser.add_argument("--share", nargs=2, type=int, default=(0, 1), metavar=("INDEX", "COUNT"))
     parser.add_argument("--only", default="", help="a regular expression for kernel names")
     parser.add_argument("--dump", type=Path, help="a folder for each variant's IR and assembly")
     parser.add_argument("--json", action="store_true", help="print each report as a JSON object")
     options = parser.parse_args()
-    for arch in options.arch or GPUS:
-        launcher = CompilingLauncher(GPUS[arch])
+    gpus = [GPUS[arch] for arch in options.arch or GPUS]
+    if options.local:
+        gpus = [describe_gpu(torch.device("cuda" if torch.cuda.is_available() else "cpu"))]
+    share, shares = options.share
+    for gpu in gpus:
+        launcher = CompilingLauncher(gpu)
         options.workload(launcher)
-        for index, launch in enumerate(launcher.variants.values()):
-            if not re.search(options.only, launch.name):
+        # By name, so that the variants of a slow kernel go to different shares.
+        launches = sorted(launcher.variants.values(), key=lambda launch: launch.name)
+        for index, launch in enumerate(launches):
+            if index % shares != share or not re.search(options.only, launch.name):
                 continue
             report = launch.report()
             print(json.dumps(vars(report)) if options.json else report, flush=True)
             if options.dump:
                 options.dump.mkdir(parents=True, exist_ok=True)
                 for stage in {"ttgir", "ptx", "amdgcn"} & launch.binary.asm.keys():
-                    path = options.dump / f"{arch}-{index}-{launch.name}.{stage}"
+                    path = options.dump / f"{gpu.arch}-{index}-{launch.name}.{stage}"
                     path.write_text(launch.binary.asm[stage])
 
 

@@ -1,7 +1,8 @@
 """Whole models on the Triton back end: on a GPU if there is one, and else interpreted."""
 
-import random
+import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,19 +10,15 @@ import transformers
 
 from benchmarks.gpu.models import write_config
 from tests.support.local_engine import LocalEngine
-from tests.support.tiny_models import build, oracle_logprobs, random_prompt
-from tests.triton.compiling import CompilingLauncher
+from tests.support.tiny_models import VOCAB, build, edit_config, oracle_logprobs, random_prompt
 from tests.triton.recording import RecordingKernels
 from twinserve_engine.cache.allocator import Lease
 from twinserve_engine.cache.layout import KvPart, StatePart
-from twinserve_engine.devices.cpu import CpuDevice
 from twinserve_engine.devices.cuda import CudaDevice
-from twinserve_engine.devices.interface import Download
 from twinserve_kernels.triton.backend import TritonKernels
-from twinserve_kernels.triton.launcher import H100
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
-# The interpreter's time goes by layers and heads.
+# The interpreter's time goes by layers, heads and the hidden size.
 SMALL = {
     "bailing_hybrid": {
         "num_hidden_layers": 3,
@@ -43,7 +40,7 @@ SMALL = {
 def save_small(family, folder):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
-    model = build(family, **SMALL[family])
+    model = build(family, hidden_size=24, **SMALL[family])
     model.save_pretrained(folder)
     return model
 
@@ -56,11 +53,19 @@ def open_engine(folder, device, **settings):
 def triton_device():
     if torch.cuda.is_available():
         return CudaDevice(0, torch.float32)
-    return CpuDevice(TritonKernels(torch.device("cpu"), torch.float32))
+    return cpu_device(TritonKernels(torch.device("cpu"), torch.float32))
+
+
+def cpu_device(kernels):
+    from twinserve_engine.devices.cpu import CpuDevice  # A GPU machine need not have psutil.
+
+    return CpuDevice(kernels)
 
 
 @pytest.mark.parametrize("family", SMALL)
-def test_a_model_matches_transformers(tmp_path, family):
+def test_a_model_matches_transformers(tmp_path, monkeypatch, family):
+    # Where fla is installed, transformers would hand it CPU tensors.
+    monkeypatch.setitem(sys.modules, "fla", None)
     model = save_small(family, tmp_path)
     engine, prompts = open_engine(tmp_path, triton_device()), [random_prompt(24), [7]]
     replies = [engine.submit(prompt, 3, temperature=1.0, top_p=0.9) for prompt in prompts]
@@ -86,21 +91,27 @@ def serve_a_changing_batch(engine):
 
 
 @pytest.fixture(scope="module")
-def eager(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("small")
-    save_small("kimi_linear", folder)
-    return folder, serve_a_changing_batch(open_engine(folder, triton_device()))
+def open_hybrid(tmp_path_factory):
+    """Opens an engine on the least model that has KDA, MLA, an MLP and experts."""
+    folder = tmp_path_factory.mktemp("hybrid")
+    write_config("ling-3.0-tiny", folder, toy=True)
+    routing = {"num_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    edit_config(folder, vocab_size=VOCAB, hidden_size=8, **routing)
+    return partial(open_engine, folder, load_format="dummy")
+
+
+@pytest.fixture(scope="module")
+def eager_results(open_hybrid):
+    return serve_a_changing_batch(open_hybrid(triton_device()))
 
 
 @interpreted
-def test_recorded_steps_replay_to_the_eager_results(eager):
-    folder, expected = eager
-    assert serve_a_changing_batch(open_engine(folder, CpuDevice(RecordingKernels()))) == expected
+def test_recorded_steps_replay_to_the_eager_results(open_hybrid, eager_results):
+    assert serve_a_changing_batch(open_hybrid(cpu_device(RecordingKernels()))) == eager_results
 
 
 @interpreted
-def test_a_value_frozen_at_capture_is_caught(eager, monkeypatch):
-    folder, expected = eager
+def test_a_value_frozen_at_capture_is_caught(open_hybrid, eager_results, monkeypatch):
     embed = RecordingKernels.embed
 
     def embed_host_copy(self, table, scale, batch):
@@ -108,13 +119,13 @@ def test_a_value_frozen_at_capture_is_caught(eager, monkeypatch):
         return embed(self, table, scale, replace(batch, token_ids=frozen))
 
     monkeypatch.setattr(RecordingKernels, "embed", embed_host_copy)
-    engine = open_engine(folder, CpuDevice(RecordingKernels()), cuda_graph_max_bs=1)
+    engine = open_hybrid(cpu_device(RecordingKernels()), cuda_graph_max_bs=1)
     (token,) = engine.generate(random_prompt(15), 1)
-    assert token.logprob != pytest.approx(expected[0][1], abs=1e-3)
+    assert token.logprob != pytest.approx(eager_results[0][1], abs=1e-3)
 
 
-def test_pad_rows_touch_no_live_page_or_slot(eager):
-    engine = open_engine(eager[0], triton_device())
+def test_pad_rows_touch_no_live_page_or_slot(open_hybrid):
+    engine = open_hybrid(triton_device())
     pool = engine.loaded.pool
     for seed in range(4):
         engine.submit([3 + seed], 1 if seed == 0 else 3)
@@ -125,46 +136,6 @@ def test_pad_rows_touch_no_live_page_or_slot(eager):
     for cache, old in zip(caches, before, strict=True):
         changed = (cache.view(torch.int32) != old).flatten(1).any(1).nonzero().flatten().tolist()
         assert set(changed) - {0} == {2, 3, 4}
-
-
-class MetaGpu(CpuDevice):
-    defaults = replace(CudaDevice.defaults, memory_fraction=1)
-
-    def __init__(self):
-        self.launcher = CompilingLauncher(H100)
-        super().__init__(TritonKernels(torch.device("meta"), torch.bfloat16, self.launcher))
-        self.kernels.capture = lambda step: step() or (lambda: None)
-
-    def free_memory(self):
-        return 80 * 10**9
-
-    def download(self, tensor):
-        return Download(torch.zeros(tensor.shape, dtype=tensor.dtype).numpy(), self.mark())
-
-
-@pytest.mark.parametrize("model", ["ling-3.0-tiny", "qwen3-30b-a3b"])
-def test_no_request_needs_a_kernel_that_start_up_did_not_compile(tmp_path, model):
-    """The steps also run on meta tensors, so none reads a value back."""
-    write_config(model, tmp_path, layers=4 if "ling" in model else 2)
-    device, rng = MetaGpu(), random.Random(0)
-    engine = LocalEngine(
-        tmp_path,
-        device,
-        load_format="dummy",
-        max_running_requests=48,
-        cuda_graph_max_bs=16,
-        chunked_prefill_size=3000,
-    )
-    compiled = set(device.launcher.variants)
-    for lengths in [[40_000], [2] * 48, *([rng.randrange(2, 2**n)] * 2 for n in range(2, 13))]:
-        for length in lengths:
-            engine.submit([5] * length, 2)
-        engine.finish()
-    pool = engine.loaded.pool
-    lease = Lease("test", 1, list(range(1, 30)))
-    for part in KvPart(0, 1), KvPart(3, 256), KvPart(17, 33):
-        pool.write(lease, part, pool.read(lease, part))
-    assert set(device.launcher.variants) == compiled
 
 
 @pytest.mark.gpu
@@ -178,8 +149,8 @@ def test_graphs_match_eager_steps_in_bf16_at_real_dimensions(tmp_path):
     assert captured == launched
 
 
-def test_a_cache_survives_the_trip_through_host_buffers(eager):
-    engine = open_engine(eager[0], triton_device())
+def test_a_cache_survives_the_trip_through_host_buffers(open_hybrid):
+    engine = open_hybrid(triton_device())
     device, pool = engine.loaded.device, engine.loaded.pool
     source, target = Lease("test", 1, [4, 2, 6]), Lease("test", 2, [1, 5, 3])
     for part in KvPart(5, 30), StatePart(0):

@@ -56,6 +56,8 @@ class CudaDevice:
 
     def enter_thread(self) -> None:
         torch.cuda.set_device(self._device)
+        # Each thread has its own, which its first request would otherwise wait for.
+        torch.cuda.current_blas_handle()
 
     def mark(self) -> CudaMarker:
         return CudaMarker(self._compute)

@@ -1,0 +1,1 @@
+"""A regular package, which an installed one of the same name cannot shadow."""
