@@ -137,6 +137,7 @@ CAPACITY = _group(
     _count("cuda_graph_max_bs", "The largest decode batch to capture."),
     Flag("disable_prefix_cache", bool, "Compute every prompt in full."),
     Flag("stall_timeout", float, "Seconds in one step before a worker counts as stalled.", 1),
+    Flag("kv_transport", Literal["grpc", "nixl"], "How a cache goes from prefill to decode."),
 )
 PARALLELISM = _group(
     "Parallelism",

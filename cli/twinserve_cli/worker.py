@@ -101,7 +101,8 @@ class _Leader:
         for tier in tiers:
             if isinstance(tier, PrefillTier):
                 caches = not settings.disable_prefix_cache
-                self._prefill = PrefillServicer(loaded, engine, tier.scheduler, caches)
+                one_sided = settings.kv_transport == "nixl"
+                self._prefill = PrefillServicer(loaded, engine, tier.scheduler, caches, one_sided)
                 worker_pb2_grpc.add_PrefillServicer_to_server(self._prefill, server)
                 self._services.append("twinserve.v1.Prefill")
             else:
@@ -170,7 +171,12 @@ def _build_tiers(
             DecodeTier(
                 loaded,
                 settings,
-                GrpcTransport(loaded, engine, ClusterCredentials(settings.cluster)),
+                GrpcTransport(
+                    loaded,
+                    engine,
+                    ClusterCredentials(settings.cluster),
+                    settings.kv_transport == "nixl",
+                ),
             ),
         )
     return embed_tiers(loaded, settings)

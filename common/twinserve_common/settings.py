@@ -73,6 +73,7 @@ class WorkerSettings:
     mem_fraction_static: float | None = None
     cuda_graph_max_bs: int | None = None
     disable_prefix_cache: bool = False
+    kv_transport: str = "grpc"
     cluster: ClusterSecurity = ClusterSecurity()
     parallelism: Parallelism = Parallelism()
     drain_timeout: float = _DRAIN_TIMEOUT

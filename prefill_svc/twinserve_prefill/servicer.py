@@ -10,7 +10,8 @@ from twinserve_common.prefixes import prefix_digests
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop
 from twinserve_engine.servicer import check_tokens
-from twinserve_engine.transport.grpc_sender import GrpcSender, HandoffError
+from twinserve_engine.transport.grpc_sender import serve_fetch
+from twinserve_engine.transport.nixl import NixlLender
 from twinserve_kernels.batch import PAGE_SIZE
 from twinserve_prefill.scheduler import PrefillScheduler, Prompt
 
@@ -22,6 +23,7 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
         engine: EngineLoop,
         scheduler: PrefillScheduler,
         caches_prefixes: bool,
+        one_sided: bool = False,
     ) -> None:
         # Snapshots are stored in KV pages, so a model with no attention layer has room for none.
         self._caches_prefixes = caches_prefixes and loaded.pool.layout.kv_layers > 0
@@ -30,6 +32,7 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
         self._scheduler = scheduler
         # A fetch outlasts its request's place in the scheduler.
         self.open_fetches = 0
+        self._lender = NixlLender(loaded.pool.layout) if one_sided else None
 
     async def Run(
         self, request: worker_pb2.RunRequest, context: grpc.aio.ServicerContext
@@ -53,19 +56,9 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
             await context.abort(grpc.StatusCode.ABORTED, failure)
         return worker_pb2.RunResponse(cached_tokens=prompt.cached_tokens)
 
-    async def Fetch(
-        self, request: worker_pb2.FetchRequest, context: grpc.aio.ServicerContext
-    ) -> None:
-        sender = GrpcSender(request.tokens, self._loaded, self._engine)
-        self._engine.post(self._scheduler.attach, request.request_id, sender)
+    async def Fetch(self, requests: object, context: grpc.aio.ServicerContext) -> None:
         self.open_fetches += 1
         try:
-            async for frame in sender.frames():
-                await context.write(frame)
-        except HandoffError as error:
-            await context.abort(grpc.StatusCode.ABORTED, str(error))
-        except BaseException:
-            self._engine.post(self._scheduler.abort, request.request_id, "the Fetch was cancelled")
-            raise
+            await serve_fetch(context, self._scheduler, self._loaded, self._engine, self._lender)
         finally:
             self.open_fetches -= 1

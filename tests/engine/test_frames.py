@@ -8,7 +8,7 @@ from twinserve.v1.worker_pb2 import CacheFrame, TokenRange
 from twinserve_engine.cache.layout import CacheLayout, KvPart, StatePart
 from twinserve_engine.layers.block import KvShape, StateShape
 from twinserve_engine.transport.grpc_fetcher import FrameOrder
-from twinserve_engine.transport.grpc_sender import HandoffError
+from twinserve_engine.transport.interface import HandoffError
 
 KIMI_LINEAR = CacheLayout(torch.bfloat16, 7, KvShape(1, 576), 20, StateShape(32, 128, 3))
 

@@ -53,6 +53,10 @@ class CacheLayout:
     def slot_bytes(self) -> int:
         return self.state_layers * self.part_bytes(StatePart(0))
 
+    @property
+    def largest_part_bytes(self) -> int:
+        return max(_KV_FRAME_BYTES, self.token_bytes, self.part_bytes(StatePart(0)))
+
     def part_bytes(self, part: Part) -> int:
         return sum(map(math.prod, self._sections(part)))
 

@@ -62,7 +62,7 @@ class CpuDevice:
     def upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.kernels.device)
 
-    def stage(self, data: bytes) -> Tensor:
+    def stage(self, data: bytes | memoryview) -> Tensor:
         return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
     def upload_staged(self, staged: Tensor) -> Tensor:

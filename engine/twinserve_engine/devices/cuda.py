@@ -65,7 +65,7 @@ class CudaDevice:
     def upload(self, array: np.ndarray) -> Tensor:
         return upload(array, self._device)
 
-    def stage(self, data: bytes) -> Tensor:
+    def stage(self, data: bytes | memoryview) -> Tensor:
         staged = torch.empty(len(data), dtype=torch.uint8, pin_memory=True)
         staged.numpy()[:] = np.frombuffer(data, np.uint8)
         return staged

@@ -62,7 +62,7 @@ class Device(Protocol):
     def upload(self, array: np.ndarray) -> Tensor:
         """The caller gives `array` up."""
 
-    def stage(self, data: bytes) -> Tensor:
+    def stage(self, data: bytes | memoryview) -> Tensor:
         """A host copy for `upload_staged`. Any thread may make it, to spare the engine's."""
 
     def upload_staged(self, staged: Tensor) -> Tensor:

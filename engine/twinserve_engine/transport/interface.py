@@ -7,6 +7,10 @@ from typing import Protocol
 from twinserve_engine.cache.allocator import Lease
 
 
+class HandoffError(Exception):
+    pass
+
+
 @dataclass(frozen=True)
 class Fetch:
     """Decode's order to fill `lease` with the cache of a request's first `tokens` tokens.

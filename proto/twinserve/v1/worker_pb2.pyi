@@ -129,24 +129,38 @@ class RunResponse(_message.Message):
     def __init__(self, cached_tokens: _Optional[int] = ..., prompt_scores: _Optional[_Iterable[_Union[DecodeOutput, _Mapping]]] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
-    __slots__ = ("request_id", "tokens")
+    __slots__ = ("request_id", "tokens", "one_sided")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ONE_SIDED_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     tokens: int
-    def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
+    one_sided: bool
+    def __init__(self, request_id: _Optional[int] = ..., tokens: _Optional[int] = ..., one_sided: bool = ...) -> None: ...
 
 class CacheFrame(_message.Message):
-    __slots__ = ("kv", "state_layer", "data", "checksum")
+    __slots__ = ("kv", "state_layer", "data", "checksum", "lent", "lender")
     KV_FIELD_NUMBER: _ClassVar[int]
     STATE_LAYER_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    LENT_FIELD_NUMBER: _ClassVar[int]
+    LENDER_FIELD_NUMBER: _ClassVar[int]
     kv: TokenRange
     state_layer: int
     data: bytes
     checksum: int
-    def __init__(self, kv: _Optional[_Union[TokenRange, _Mapping]] = ..., state_layer: _Optional[int] = ..., data: _Optional[bytes] = ..., checksum: _Optional[int] = ...) -> None: ...
+    lent: MemoryRange
+    lender: bytes
+    def __init__(self, kv: _Optional[_Union[TokenRange, _Mapping]] = ..., state_layer: _Optional[int] = ..., data: _Optional[bytes] = ..., checksum: _Optional[int] = ..., lent: _Optional[_Union[MemoryRange, _Mapping]] = ..., lender: _Optional[bytes] = ...) -> None: ...
+
+class MemoryRange(_message.Message):
+    __slots__ = ("address", "size")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    address: int
+    size: int
+    def __init__(self, address: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class TokenRange(_message.Message):
     __slots__ = ("start", "count")

@@ -119,7 +119,7 @@ class PrefillStub(object):
                 request_serializer=twinserve_dot_v1_dot_worker__pb2.RunRequest.SerializeToString,
                 response_deserializer=twinserve_dot_v1_dot_worker__pb2.RunResponse.FromString,
                 )
-        self.Fetch = channel.unary_stream(
+        self.Fetch = channel.stream_stream(
                 '/twinserve.v1.Prefill/Fetch',
                 request_serializer=twinserve_dot_v1_dot_worker__pb2.FetchRequest.SerializeToString,
                 response_deserializer=twinserve_dot_v1_dot_worker__pb2.CacheFrame.FromString,
@@ -137,8 +137,9 @@ class PrefillServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Fetch(self, request, context):
+    def Fetch(self, request_iterator, context):
         """Called by a decode worker once it has room. Computation starts when both calls are open.
+        The first message names the request, and each later, empty one acknowledges a frame.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -152,7 +153,7 @@ def add_PrefillServicer_to_server(servicer, server):
                     request_deserializer=twinserve_dot_v1_dot_worker__pb2.RunRequest.FromString,
                     response_serializer=twinserve_dot_v1_dot_worker__pb2.RunResponse.SerializeToString,
             ),
-            'Fetch': grpc.unary_stream_rpc_method_handler(
+            'Fetch': grpc.stream_stream_rpc_method_handler(
                     servicer.Fetch,
                     request_deserializer=twinserve_dot_v1_dot_worker__pb2.FetchRequest.FromString,
                     response_serializer=twinserve_dot_v1_dot_worker__pb2.CacheFrame.SerializeToString,
@@ -186,7 +187,7 @@ class Prefill(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
-    def Fetch(request,
+    def Fetch(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -196,7 +197,7 @@ class Prefill(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(request, target, '/twinserve.v1.Prefill/Fetch',
+        return grpc.experimental.stream_stream(request_iterator, target, '/twinserve.v1.Prefill/Fetch',
             twinserve_dot_v1_dot_worker__pb2.FetchRequest.SerializeToString,
             twinserve_dot_v1_dot_worker__pb2.CacheFrame.FromString,
             options, channel_credentials,
