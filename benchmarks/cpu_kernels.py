@@ -18,7 +18,6 @@ from torch import Tensor
 from twinserve_kernels.batch import PAGE_SIZE, Batch, Span
 from twinserve_kernels.cpu.backend import CpuKernels
 from twinserve_kernels.parameters import (
-    MAX_TOP_LOGPROBS,
     GqaParameters,
     KdaParameters,
     MlaParameters,
@@ -146,17 +145,9 @@ def make_batch(decoding: bool, rows: int, start: int) -> Batch:
 
 
 def sampling_rows(rows: int, temperature: float, top_p: float) -> SamplingRows:
-    return SamplingRows(
-        temperature=torch.full((rows,), temperature),
-        top_p=torch.full((rows,), top_p),
-        top_k=ints([0] * rows),
-        uniform=torch.rand(rows),
-        top_count=ints([0] * rows),
-        token_ids=ints([0] * rows),
-        logprobs=torch.zeros(rows),
-        top_token_ids=ints([[0] * MAX_TOP_LOGPROBS] * rows),
-        top_logprobs=torch.zeros(rows, MAX_TOP_LOGPROBS),
-    )
+    made = SamplingRows.greedy(rows, torch.device("cpu"))
+    made.temperature[:], made.top_p[:], made.uniform[:] = temperature, top_p, torch.rand(rows)
+    return made
 
 
 def best_ms(run: Callable[[], object], seconds: float) -> float:

@@ -156,7 +156,8 @@ class _IdleTier:
             return None
         time.sleep(self.step_seconds)
         self.step_ended = time.monotonic()
-        self.scheduler.hand_over(chunks)
+        for prompt in self.scheduler.hand_over(chunks):
+            prompt.on_end(None)
         return LaunchedStep(self._device.mark(), lambda: None)
 
 

@@ -14,7 +14,7 @@ from torch.nn.functional import grouped_mm, silu
 
 from benchmarks.gpu.harness import Bench, Figure
 from twinserve_kernels.batch import Batch
-from twinserve_kernels.parameters import MAX_TOP_LOGPROBS, RouterParameters, SamplingRows
+from twinserve_kernels.parameters import RouterParameters, SamplingRows
 from twinserve_kernels.triton.backend import TritonKernels
 from twinserve_kernels.triton.weights import GatedBlocks
 
@@ -121,19 +121,15 @@ def _routing(bench: Bench, kernels: TritonKernels, model: _Model, calls: int) ->
 def _sampling(
     bench: Bench, kernels: TritonKernels, vocabulary: int, calls: int
 ) -> Iterator[Figure]:
-    def filled(value: float, *shape: int) -> Tensor:
-        dtype = torch.int32 if isinstance(value, int) else torch.float32
-        return torch.full((1, *shape), value, dtype=dtype, device=kernels.device)
-
     batch = _batch(kernels, 1)
-    outputs = filled(0), filled(0.0), filled(0, MAX_TOP_LOGPROBS), filled(0.0, MAX_TOP_LOGPROBS)
+    rows = SamplingRows.greedy(1, kernels.device)
     for name, spread, temperature, top_p in [
         ("greedy", 5, 0.0, 1.0),
         ("top_p 0.9", 5, 0.7, 0.9),
         ("top_p 0.9 of flat logits", 1, 1.0, 0.9),
     ]:
         logits = spread * torch.randn(1, vocabulary, device=kernels.device)
-        rows = SamplingRows(*map(filled, (temperature, top_p, 0, 0.5, 0)), *outputs)
+        rows.temperature[:], rows.top_p[:] = temperature, top_p
         steps = [partial(kernels.sample, logits, rows, batch)] * calls
         seconds = bench.seconds(lambda steps=steps: [step() for step in steps], graph=True)
         yield Figure(f"Sampling, one row, {name}", seconds / calls * 1e6, "", detail="us")

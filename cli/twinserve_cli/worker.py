@@ -24,6 +24,7 @@ from twinserve_common.rpc import RequireWorkerId, add_health_and_reflection, new
 from twinserve_common.security import ClusterCredentials
 from twinserve_common.settings import WorkerEndpoint, WorkerSettings
 from twinserve_common.tasks import first_of
+from twinserve_decode.grammars import GrammarCompiler
 from twinserve_decode.runner import DecodeRunner
 from twinserve_decode.servicer import DecodeServicer
 from twinserve_decode.tier import DecodeTier
@@ -106,7 +107,8 @@ class _Leader:
                 worker_pb2_grpc.add_PrefillServicer_to_server(self._prefill, server)
                 self._services.append("twinserve.v1.Prefill")
             else:
-                decode = DecodeServicer(loaded, engine, tier.scheduler)
+                grammars = GrammarCompiler(settings, loaded.model.config.vocab_size)
+                decode = DecodeServicer(loaded, engine, tier.scheduler, grammars)
                 worker_pb2_grpc.add_DecodeServicer_to_server(decode, server)
                 self._services.append("twinserve.v1.Decode")
 

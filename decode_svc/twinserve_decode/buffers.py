@@ -1,5 +1,7 @@
 """The fixed buffers that captured steps read and write."""
 
+from dataclasses import fields, replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,7 +10,7 @@ from twinserve_decode.staging import ON_DEVICE, Input
 from twinserve_engine.boundaries.rows import StepRows
 from twinserve_engine.loading import LoadedModel
 from twinserve_kernels.batch import Batch
-from twinserve_kernels.parameters import MAX_TOP_LOGPROBS, SamplingRows
+from twinserve_kernels.parameters import SamplingRows
 
 
 class StepBuffers:
@@ -25,8 +27,7 @@ class StepBuffers:
         self._token_ids = table.new_zeros(rows)
         self._row_starts = self._device.upload(np.arange(rows + 1, dtype=np.int32))
         self._sampled_by_slot = table.new_zeros(loaded.capacity.slots + 1)
-        self._chosen = table.new_zeros((2, rows))
-        self._top = table.new_zeros((2, rows, MAX_TOP_LOGPROBS))
+        self._sampling = SamplingRows.greedy(rows, table.device)
         self.logits = table.new_empty((rows, loaded.model.config.vocab_size), dtype=torch.float32)
 
     def step_rows(self, size: int) -> StepRows:
@@ -44,17 +45,16 @@ class StepBuffers:
 
     def sampling_rows(self, size: int) -> SamplingRows:
         floats = self._inputs.view(torch.float32)
-        return SamplingRows(
-            temperature=floats[Input.TEMPERATURE, :size],
-            top_p=floats[Input.TOP_P, :size],
-            top_k=self._inputs[Input.TOP_K, :size],
-            uniform=floats[Input.UNIFORM, :size],
-            top_count=self._inputs[Input.TOP_COUNT, :size],
-            token_ids=self._chosen[0, :size],
-            logprobs=self._chosen[1, :size].view(torch.float32),
-            top_token_ids=self._top[0, :size],
-            top_logprobs=self._top[1, :size].view(torch.float32),
+        staged = replace(
+            self._sampling,
+            temperature=floats[Input.TEMPERATURE],
+            top_p=floats[Input.TOP_P],
+            top_k=self._inputs[Input.TOP_K],
+            min_p=floats[Input.MIN_P],
+            uniform=floats[Input.UNIFORM],
+            top_count=self._inputs[Input.TOP_COUNT],
         )
+        return SamplingRows(*(getattr(staged, field.name)[:size] for field in fields(staged)))
 
     def fill(self, staged_inputs: np.ndarray) -> None:
         staged, size = self._device.upload(staged_inputs), staged_inputs.shape[2]
@@ -66,9 +66,7 @@ class StepBuffers:
         sampled = self._sampled_by_slot.index_select(0, inputs[Input.SLOT])
         torch.where(given == ON_DEVICE, sampled, given, out=self._token_ids[:size])
 
-    def collect(self, size: int, top_count: int) -> Tensor:
-        """Keeps the sampled tokens for the next step, and copies out what `read_tokens` takes."""
-        slots = self._inputs[Input.SLOT, :size].long()
-        self._sampled_by_slot.index_copy_(0, slots, self._chosen[0, :size])
-        parts = self._chosen[:, :size, None], self._top[:, :size, :top_count]
-        return torch.cat([part.transpose(0, 1) for part in parts], dim=2).contiguous()
+    def keep_sampled(self, token_ids: Tensor) -> None:
+        """For the next step, which may be queued before the host has seen them."""
+        slots = self._inputs[Input.SLOT, : len(token_ids)].long()
+        self._sampled_by_slot.index_copy_(0, slots, token_ids)

@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from twinserve_decode.shaping import Shaper
+from twinserve_engine.tokens import ScoredToken
+
 
 @dataclass(frozen=True, slots=True)
 class TokenChoice:
@@ -11,15 +14,9 @@ class TokenChoice:
     top_p: float = 1.0
     top_k: int = 0
     seed: int = 0
-    top_logprobs: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class SampledToken:
-    token_id: int
-    logprob: float
-    top_token_ids: Sequence[int] = ()
-    top_logprobs: Sequence[float] = ()
+    min_p: float = 0.0
+    # None: nobody will read the logprobs, which a shaped request then gets after its shaping.
+    top_logprobs: int | None = 0
 
 
 class Ending(Enum):
@@ -27,13 +24,14 @@ class Ending(Enum):
     LENGTH = auto()
     PREEMPTED = auto()
     FAILED = auto()
+    INVALID = auto()
 
 
 @dataclass(frozen=True, slots=True)
 class Output:
     request_id: int
     position: int = 0
-    token: SampledToken | None = None
+    token: ScoredToken | None = None
     ending: Ending | None = None
     error: str = ""
 
@@ -49,6 +47,7 @@ class DecodeRequest:
     prefill_address: str
     # Requests of one gateway share this, and it gets all of a step's outputs in one call.
     deliver: Callable[[list[Output]], object]
+    shaper: Shaper | None = None
 
     @property
     def final_length(self) -> int:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from twinserve_decode.request import DecodeRequest, Ending, Output, SampledToken
+from twinserve_decode.request import DecodeRequest, Ending, Output
 from twinserve_engine.cache.allocator import Allocator, Lease
+from twinserve_engine.tokens import ScoredToken
 from twinserve_engine.transport.interface import Fetch, Transport
 
 ROLE = "decode"
@@ -75,16 +76,29 @@ class DecodeScheduler:
             lease, position = active.lease, active.position
             if active.fetching or lease.released or position + 1 >= active.request.final_length:
                 continue
+            if (shaper := active.request.shaper) is not None:
+                if not shaper.is_ready:
+                    continue
+                if shaper.error:
+                    self._end(active, Ending.INVALID, shaper.error)
+                    continue
             if position < len(lease.pages) * page_size or self._make_room(active):
                 rows.append(Row(active.request, lease, position))
                 active.position += 1
         return rows
 
-    def complete(self, rows: Sequence[Row], tokens: Sequence[SampledToken]) -> None:
+    def complete(self, rows: Sequence[Row], tokens: Sequence[ScoredToken]) -> None:
         outputs = defaultdict(list)
         for (request, lease, position), token in zip(rows, tokens, strict=True):
             if lease.released:  # It ended while this step was queued.
                 continue
+            if request.shaper is not None:
+                request.shaper.accept(token.token_id)
+                if request.shaper.error:
+                    self._end(
+                        self._active[request.request_id], Ending.INVALID, request.shaper.error
+                    )
+                    continue
             ending = None
             if token.token_id in request.stop_token_ids:
                 ending = Ending.STOP

@@ -3,17 +3,20 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 
 import grpc
 
 from twinserve.v1 import worker_pb2, worker_pb2_grpc
 from twinserve_common.mailbox import Mailbox
 from twinserve_common.tasks import first_of
+from twinserve_decode.grammars import GrammarCompiler
 from twinserve_decode.request import DecodeRequest, Ending, Output, TokenChoice
 from twinserve_decode.scheduler import DecodeScheduler
+from twinserve_decode.shaping import Shaper, Shaping
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop
-from twinserve_engine.servicer import check_tokens
+from twinserve_engine.servicer import check_tokens, write_token
 from twinserve_kernels.parameters import MAX_TOP_LOGPROBS
 
 UNREAD_SECONDS = 10.0
@@ -23,11 +26,19 @@ _ENDINGS = {
     Ending.LENGTH: worker_pb2.DecodeOutput.ENDING_LENGTH,
     Ending.PREEMPTED: worker_pb2.DecodeOutput.ENDING_PREEMPTED,
     Ending.FAILED: worker_pb2.DecodeOutput.ENDING_FAILED,
+    Ending.INVALID: worker_pb2.DecodeOutput.ENDING_INVALID,
 }
 
 
 class DecodeServicer(worker_pb2_grpc.DecodeServicer):
-    def __init__(self, loaded: LoadedModel, engine: EngineLoop, scheduler: DecodeScheduler) -> None:
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        engine: EngineLoop,
+        scheduler: DecodeScheduler,
+        grammars: GrammarCompiler,
+    ) -> None:
+        self._grammars = grammars
         self._loaded = loaded
         self._engine = engine
         self._scheduler = scheduler
@@ -57,8 +68,11 @@ class DecodeServicer(worker_pb2_grpc.DecodeServicer):
         self, add: worker_pb2.AddRequest, deliver: Callable[[list[Output]], object]
     ) -> DecodeRequest:
         choice, vocab_size = add.choice, self._loaded.model.config.vocab_size
-        if not (0 <= choice.temperature < math.inf and 0 < choice.top_p <= 1):
-            raise ValueError("temperature or top_p is out of range")
+        if not (
+            0 <= choice.temperature < math.inf and 0 < choice.top_p <= 1 and 0 <= choice.min_p <= 1
+        ):
+            raise ValueError("temperature, top_p or min_p is out of range")
+        top_logprobs = min(choice.top_logprobs, MAX_TOP_LOGPROBS, vocab_size)
         request = DecodeRequest(
             request_id=add.request_id,
             token_ids=list(add.token_ids),
@@ -70,7 +84,8 @@ class DecodeServicer(worker_pb2_grpc.DecodeServicer):
                 top_p=choice.top_p,
                 top_k=min(choice.top_k, vocab_size),
                 seed=choice.seed,
-                top_logprobs=min(choice.top_logprobs, MAX_TOP_LOGPROBS, vocab_size),
+                min_p=choice.min_p,
+                top_logprobs=None if choice.ignores_logprobs else top_logprobs,
             ),
             prefill_address=add.prefill_address,
             deliver=deliver,
@@ -78,7 +93,24 @@ class DecodeServicer(worker_pb2_grpc.DecodeServicer):
         check_tokens(self._loaded, request.token_ids, request.final_length)
         if len(request.token_ids) >= request.final_length:
             raise ValueError("max_tokens leaves nothing to generate")
-        return request
+        return replace(request, shaper=self._shaper(add)) if choice.HasField("shaping") else request
+
+    def _shaper(self, add: worker_pb2.AddRequest) -> Shaper:
+        asked = add.choice.shaping
+        check_tokens(self._loaded, [0, *asked.logit_bias, *add.stop_token_ids], 0)
+        prompt, generated = add.token_ids[: add.prompt_length], add.token_ids[add.prompt_length :]
+        grammar = None
+        if asked.grammar:
+            grammar = self._grammars.compile(asked.grammar, generated)
+            grammar.add_done_callback(lambda _: self._engine.post(lambda: None))  # Wakes it.
+        shaping = Shaping(
+            asked.presence_penalty,
+            asked.frequency_penalty,
+            asked.repetition_penalty,
+            dict(asked.logit_bias),
+            asked.min_tokens,
+        )
+        return Shaper(shaping, prompt, generated, frozenset(add.stop_token_ids), grammar)
 
 
 async def _write_steps(steps: Mailbox[list[Output]], context: grpc.aio.ServicerContext) -> None:
@@ -92,10 +124,8 @@ async def _write_steps(steps: Mailbox[list[Output]], context: grpc.aio.ServicerC
                 ending=_ENDINGS[output.ending],
                 error=output.error,
             )
-            if (token := output.token) is not None:
-                entry.token_id, entry.logprob = token.token_id, token.logprob
-                entry.top_token_ids.extend(token.top_token_ids)
-                entry.top_logprobs.extend(token.top_logprobs)
+            if output.token is not None:
+                write_token(entry, output.token)
         try:
             async with asyncio.timeout(UNREAD_SECONDS):
                 await context.write(message)

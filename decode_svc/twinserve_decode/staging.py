@@ -6,9 +6,9 @@ from enum import IntEnum
 
 import numpy as np
 
-from twinserve_decode.request import SampledToken
 from twinserve_decode.sampling import draw_uniforms
 from twinserve_decode.scheduler import Row
+from twinserve_engine.tokens import ScoredToken, read_tokens
 
 ON_DEVICE = -1
 
@@ -24,7 +24,8 @@ class Input(IntEnum):
     TOP_COUNT = 5
     TEMPERATURE = 6
     TOP_P = 7
-    UNIFORM = 8
+    MIN_P = 8
+    UNIFORM = 9
 
 
 class StagedStep:
@@ -38,24 +39,17 @@ class StagedStep:
         counts = Counter(row_replicas)
         size = bucket_for(max(counts.values()))
         places = {replica: iter(range(replica * size, (replica + 1) * size)) for replica in counts}
-        self._places = [next(places[replica]) for replica in row_replicas]
+        self.places = [next(places[replica]) for replica in row_replicas]
         values = _describe(rows)
         values[Input.LIVE_ROWS] = [counts[replica] for replica in row_replicas]
         # [input, replica, row]
         self.inputs = np.zeros((len(Input), replicas, size), np.int32)
-        self.inputs.reshape(len(Input), -1)[:, self._places] = values
+        self.inputs.reshape(len(Input), -1)[:, self.places] = values
 
-    def read_tokens(self, results: np.ndarray) -> list[SampledToken]:
-        """`results` is [row of any replica, ids or logprobs, chosen token then likeliest ones]."""
-        own = results[self._places]
-        ids, logprobs = own[:, 0].tolist(), own.view(np.float32)[:, 1].tolist()
-        tokens = []
-        for row, row_ids, row_logprobs in zip(self._rows, ids, logprobs, strict=True):
-            top = slice(1, 1 + row.request.choice.top_logprobs)
-            tokens.append(
-                SampledToken(row_ids[0], row_logprobs[0], row_ids[top], row_logprobs[top])
-            )
-        return tokens
+    def read_tokens(self, results: np.ndarray) -> list[ScoredToken]:
+        """`results` has a row for each place."""
+        top_counts = (row.request.choice.top_logprobs or 0 for row in self._rows)
+        return read_tokens(results[self.places], top_counts)
 
 
 def _describe(rows: Sequence[Row]) -> np.ndarray:
@@ -65,11 +59,12 @@ def _describe(rows: Sequence[Row]) -> np.ndarray:
     integers[Input.TOKEN_ID] = [_input_token(row) for row in rows]
     integers[Input.POSITION] = [row.position for row in rows]
     integers[Input.SLOT] = [row.lease.slot for row in rows]
-    integers[Input.TOP_COUNT] = [choice.top_logprobs for choice in choices]
+    integers[Input.TOP_COUNT] = [choice.top_logprobs or 0 for choice in choices]
     if any(choice.temperature for choice in choices):
         integers[Input.TOP_K] = [choice.top_k for choice in choices]
         floats[Input.TEMPERATURE] = [choice.temperature for choice in choices]
         floats[Input.TOP_P] = [choice.top_p for choice in choices]
+        floats[Input.MIN_P] = [choice.min_p for choice in choices]
         seeds = np.array([choice.seed for choice in choices], np.uint64)
         floats[Input.UNIFORM] = draw_uniforms(seeds, integers[Input.POSITION])
     return integers

@@ -1,5 +1,8 @@
 """The decode tier as the engine loop sees it."""
 
+from collections.abc import Callable
+from functools import cache
+
 from twinserve_common.settings import WorkerSettings
 from twinserve_decode.runner import DecodeRunner
 from twinserve_decode.scheduler import ROLE, DecodeScheduler
@@ -15,13 +18,21 @@ class DecodeTier:
         self._allocator = loaded.pool.allocator
         self._runner = DecodeRunner(loaded, settings.cuda_graph_max_bs or _DEFAULT_LARGEST_GRAPH)
         self.scheduler = DecodeScheduler(self._allocator, transport)
+        self._finish_previous: Callable[[], None] = lambda: None
 
     def launch(self) -> LaunchedStep | None:
         rows = self.scheduler.next_rows()
         if not rows:
             return None
-        marker, read_tokens = self._runner.launch(rows)
-        return LaunchedStep(marker, lambda: self.scheduler.complete(rows, read_tokens()))
+        marker, read_tokens = self._runner.launch(rows, self._finish_previous)
+
+        @cache  # The next step may need this one's tokens before the loop comes to it.
+        def finish() -> None:
+            marker.wait()
+            self.scheduler.complete(rows, read_tokens())
+
+        self._finish_previous = finish
+        return LaunchedStep(marker, finish)
 
     def load(self) -> TierLoad:
         return TierLoad(

@@ -13,6 +13,7 @@ from twinserve_engine.health import WorkerHealth
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop, Tier
 from twinserve_engine.moe.recorder import ExpertRecorder
+from twinserve_engine.tokens import ScoredToken
 
 
 class WorkerServicer(worker_pb2_grpc.WorkerServicer):
@@ -80,3 +81,9 @@ def check_tokens(loaded: LoadedModel, token_ids: Sequence[int], final_length: in
         raise ValueError(f"token id {max(token_ids)} is outside the vocabulary")
     if final_length > (limit := loaded.capacity.context_length):
         raise ValueError(f"{final_length} tokens are past this worker's context of {limit}")
+
+
+def write_token(entry: worker_pb2.DecodeOutput, token: ScoredToken) -> None:
+    entry.token_id, entry.logprob = token.token_id, token.logprob
+    entry.top_token_ids.extend(token.top_token_ids)
+    entry.top_logprobs.extend(token.top_logprobs)

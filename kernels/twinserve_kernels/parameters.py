@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 MAX_TOP_LOGPROBS = 20
@@ -77,14 +78,17 @@ class SamplingRows:
 
     A row with temperature 0 takes its first largest logit. Otherwise p = softmax(logits /
     temperature). top_k keeps every token as likely as the k-th, then top_p keeps every token as
-    likely as the one at which the kept mass, likeliest first, reaches top_p of its total. The
-    token is the first kept one, in id order, at which the running sum exceeds `uniform` times the
-    kept mass. Whatever the logits hold, NaN included, every id written is inside the vocabulary.
+    likely as the one at which the kept mass, likeliest first, reaches top_p of its total, and
+    min_p keeps those at least min_p times as likely as the likeliest. The token is the first kept
+    one, in id order, at which the running sum exceeds `uniform` times the kept mass. Whatever the
+    logits hold, NaN included, every id written is inside the vocabulary.
     """
 
     temperature: Tensor  # [R] fp32
     top_p: Tensor  # [R] fp32, in (0, 1]
     top_k: Tensor  # [R] int32; 0 keeps all
+    min_p: Tensor  # [R] fp32, in [0, 1]
+    given_token: Tensor  # [R] int32, a token to report instead of choosing one, or -1
     uniform: Tensor  # [R] fp32, in [0, 1)
     top_count: Tensor  # [R] int32, how many of the likeliest tokens to report
 
@@ -92,3 +96,30 @@ class SamplingRows:
     logprobs: Tensor  # out [R] fp32, from log_softmax(logits)
     top_token_ids: Tensor  # out [R, MAX_TOP_LOGPROBS] int32, likeliest first, ties by lower id
     top_logprobs: Tensor  # out [R, MAX_TOP_LOGPROBS] fp32
+
+    @staticmethod
+    def greedy(rows: int, device: torch.device) -> "SamplingRows":
+        def filled(value: float, *shape: int) -> Tensor:
+            dtype = torch.int32 if isinstance(value, int) else torch.float32
+            return torch.full((rows, *shape), value, dtype=dtype, device=device)
+
+        return SamplingRows(
+            temperature=filled(0.0),
+            top_p=filled(1.0),
+            top_k=filled(0),
+            min_p=filled(0.0),
+            given_token=filled(-1),
+            uniform=filled(0.5),
+            top_count=filled(0),
+            token_ids=filled(0),
+            logprobs=filled(0.0),
+            top_token_ids=filled(0, MAX_TOP_LOGPROBS),
+            top_logprobs=filled(0.0, MAX_TOP_LOGPROBS),
+        )
+
+    def results(self, top_count: int) -> Tensor:
+        """The outputs as int32: [R, ids or logprobs' bits, the token then the likeliest]."""
+        ids = self.token_ids[:, None], self.top_token_ids[:, :top_count]
+        logprobs = self.logprobs[:, None], self.top_logprobs[:, :top_count]
+        columns = [part.view(torch.int32) for part in (*ids, *logprobs)]
+        return torch.cat(columns, dim=1).unflatten(1, (2, -1))

@@ -1,8 +1,10 @@
 """Computes a step's chunks as one packed batch per replica, described from host integers."""
 
+from collections.abc import Callable
 from itertools import chain
 
 import numpy as np
+from torch import Tensor
 
 from twinserve_engine.boundaries.forward import Forward
 from twinserve_engine.boundaries.plan import Policy, Stack, choose_reduction, declare_stack
@@ -11,8 +13,10 @@ from twinserve_engine.cache.allocator import Lease
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.models.config import ModelConfig
 from twinserve_engine.ranks.topology import Topology
+from twinserve_engine.tokens import read_tokens
 from twinserve_kernels.batch import Batch, Span
-from twinserve_prefill.scheduler import ROLE, Chunk
+from twinserve_prefill.scheduler import ROLE, Chunk, Scoring
+from twinserve_prefill.scoring import score_rows
 
 # Far enough into a prompt for attention to need all the scratch memory that it ever does.
 _LATE_POSITION = 32_768
@@ -28,20 +32,34 @@ class PrefillRunner:
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
         self._topology = loaded.world.topology
-        self._forward = Forward(
-            *declare_boundaries(loaded.model.config, self._topology),
-            loaded.model,
-            loaded.pool.shard.layer_caches,
-            loaded.world.communicator(ROLE),
-        )
+        config = loaded.model.config
+        stack, policy = declare_boundaries(config, self._topology)
+        self._communicator = communicator = loaded.world.communicator(ROLE)
+        parts = policy, loaded.model, loaded.pool.shard.layer_caches, communicator
+        self._forward = Forward(stack, *parts)
+        self._forward_to_head = Forward(declare_stack(config, self._topology, True), *parts)
         self._compute_everywhere = loaded.world.share(ROLE, self._compute)
 
-    def run(self, chunks: list[Chunk]) -> None:
-        """Its only result is in the cache: prefill never samples."""
+    def run(self, chunks: list[Chunk]) -> Callable[[], None]:
+        """Fills the cache, and never samples. The function records any scores asked for."""
         self._loaded.pool.map_pages(chunk.lease for chunk in chunks)
-        table = [(c.lease.replica, c.lease.slot, c.start, len(c.token_ids)) for c in chunks]
+        chunks = sorted(chunks, key=lambda chunk: chunk.lease.replica)
+        table = np.array(list(map(_describe, chunks)), np.int32).T
         token_ids = np.fromiter(chain.from_iterable(c.token_ids for c in chunks), np.int32)
-        self._compute_everywhere(np.array(table, np.int32).T, token_ids)
+        scores = self._compute_everywhere(table, token_ids)
+        if scores is None:
+            return lambda: None
+        download = self._loaded.device.download(scores)
+
+        def record_scores() -> None:
+            download.marker.wait()
+            results = download.array
+            for chunk in chunks:
+                if (scoring := chunk.scoring) is not None:
+                    own, results = np.split(results, [len(chunk.token_ids)])
+                    scoring.tokens.extend(read_tokens(own, [scoring.top_logprobs] * len(own)))
+
+        return record_scores
 
     def warm_up(self, chunk_tokens: int) -> None:
         """Runs every class of step that has kernels of its own, on the scratch page and slot."""
@@ -49,7 +67,9 @@ class PrefillRunner:
 
         def chunk(replica: int, start: int, count: int) -> Chunk:
             scratch = Lease("warm-up", slot=0, replica=replica)
-            return Chunk(0, scratch, min(start, context - count), [0] * count)
+            # Steps of one token also run the kernels that scoring adds.
+            scoring = (Scoring(0, 0), 0) if count == 1 else (None, -1)
+            return Chunk(0, scratch, min(start, context - count), [0] * count, *scoring)
 
         for power in range((chunk_tokens - 1).bit_length() + 1):
             rows = min(1 << power, chunk_tokens)
@@ -59,13 +79,26 @@ class PrefillRunner:
                 for busy in sorted({1, self._topology.replicas}):
                     self.run([chunk(replica, start, n) for replica in range(busy) for n in counts])
 
-    def _compute(self, table: np.ndarray, token_ids: np.ndarray) -> None:
-        """`table` has a column for each chunk: its replica, slot, start and count."""
-        topology, (replicas, slots, starts, counts) = self._topology, table
+    def _compute(self, table: np.ndarray, token_ids: np.ndarray) -> Tensor | None:
+        """`table` has a column for each chunk, as `_describe` gives it."""
+        topology, (replicas, slots, starts, counts, following, top_counts) = self._topology, table
         own = replicas == topology.replica
-        batch = self._pack(slots[own], starts[own], counts[own], token_ids[np.repeat(own, counts)])
-        replica_rows = np.bincount(replicas, counts, topology.replicas).astype(int).tolist()
-        self._forward(StepRows(batch, replica_rows, topology, self._loaded.device))
+        own_rows = np.repeat(own, counts)
+
+        def by_replica(rows: np.ndarray) -> list[int]:
+            return np.bincount(replicas, rows, topology.replicas).astype(int).tolist()
+
+        batch = self._pack(slots[own], starts[own], counts[own], token_ids[own_rows])
+        rows = StepRows(batch, by_replica(counts), topology, self._loaded.device)
+        if not (scored := following >= 0).any():
+            self._forward(rows)
+            return None
+        targets = np.roll(token_ids, -1)
+        targets[np.cumsum(counts) - 1] = following
+        targets[np.repeat(~scored, counts)] = -1
+        forward, top = self._forward_to_head, int(top_counts.max())
+        scores = score_rows(self._loaded, forward, forward(rows), batch, targets[own_rows], top)
+        return self._communicator.gather_replicas(scores, by_replica(counts * scored))
 
     def _pack(
         self, slots: np.ndarray, starts: np.ndarray, counts: np.ndarray, token_ids: np.ndarray
@@ -89,3 +122,8 @@ class PrefillRunner:
             spans=tuple(map(Span, starts.tolist(), counts.tolist())),
         )
         return self._loaded.model.kernels.prepare(batch) if batch.spans else batch
+
+
+def _describe(chunk: Chunk) -> tuple[int, ...]:
+    lease, top = chunk.lease, chunk.scoring.top_logprobs if chunk.scoring else 0
+    return lease.replica, lease.slot, chunk.start, len(chunk.token_ids), chunk.next_token_id, top

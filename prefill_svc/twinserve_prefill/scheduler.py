@@ -4,9 +4,10 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from twinserve_engine.cache.allocator import Allocator, Lease
+from twinserve_engine.tokens import ScoredToken
 from twinserve_engine.transport.interface import Receiver
 from twinserve_prefill.pacing import WorkModel
 from twinserve_prefill.prefix_cache import Match, PrefixCache
@@ -14,6 +15,15 @@ from twinserve_prefill.prefix_cache import Match, PrefixCache
 ROLE = "prefill"
 # Short prompts overtake long ones, but the oldest always gets this share of a step.
 _OLDEST_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Asks for the logprobs of every token after the first, up to and with `next_token_id`."""
+
+    next_token_id: int
+    top_logprobs: int
+    tokens: list[ScoredToken] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -25,6 +35,7 @@ class Prompt:
     digests: Sequence[bytes] = ()
     # Token counts at which later prompts are expected to part from this one.
     resume_offsets: Sequence[int] = ()
+    scoring: Scoring | None = None
     # Set when the request starts.
     cached_tokens: int = 0
 
@@ -43,6 +54,14 @@ class _Job:
     def remaining(self) -> int:
         return len(self.prompt.token_ids) - self.computed
 
+    def next_chunk(self, count: int) -> "Chunk":
+        tokens, scoring, end = self.prompt.token_ids, self.prompt.scoring, self.computed + count
+        following = -1
+        if scoring is not None:
+            following = tokens[end] if end < len(tokens) else scoring.next_token_id
+        span = tokens[self.computed : end]
+        return Chunk(self.request_id, self.lease, self.computed, span, scoring, following)
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -50,6 +69,9 @@ class Chunk:
     lease: Lease
     start: int
     token_ids: Sequence[int]
+    scoring: Scoring | None = None
+    # With `scoring`, the token after the chunk.
+    next_token_id: int = -1
 
     @property
     def end(self) -> int:
@@ -140,19 +162,14 @@ class PrefillScheduler:
             if not tokens_left or work_left < 1:
                 break
             give(job, 1, at_least=0)
-        return [
-            Chunk(
-                job.request_id,
-                job.lease,
-                job.computed,
-                job.prompt.token_ids[job.computed : job.computed + count],
-            )
-            for job, count in counts.items()
-            if count
-        ]
+        return [job.next_chunk(count) for job, count in counts.items() if count]
 
-    def hand_over(self, chunks: list[Chunk]) -> None:
-        """Call once the chunks' computation is queued, before anything else changes."""
+    def hand_over(self, chunks: list[Chunk]) -> list[Prompt]:
+        """Call once the chunks' computation is queued, before anything else changes.
+
+        Returns the prompts that this step completes, for the caller to end when it is done.
+        """
+        completed = []
         for chunk in chunks:
             job = self._running[chunk.request_id]
             job.computed, digests = chunk.end, job.prompt.digests
@@ -165,7 +182,8 @@ class PrefillScheduler:
             if not job.remaining:
                 del self._running[chunk.request_id]
                 self._release(job)
-                job.prompt.on_end(None)
+                completed.append(job.prompt)
+        return completed
 
     def _next_cut(self, job: _Job) -> int:
         cuts = (pages * self._page_size for pages in job.snapshots)
@@ -188,6 +206,9 @@ class PrefillScheduler:
                 replicas = [receiver.lent.replica]
             elif not (replicas := self._allocator.replicas_with_room(receiver.tokens)):
                 return  # Later requests must not take the pages that this one waits for.
+            if prompt.scoring is not None:  # The cache holds no logprobs.
+                self._start(request_id, Match(replicas[0], known=0, usable=0))
+                continue
             matches = (self._cache.match(replica, prompt.digests) for replica in replicas)
             match = max(matches, key=lambda match: match.usable)
             if not self._follow_a_running_prompt(request_id, match, replicas):

@@ -9,11 +9,12 @@ from twinserve_common.mailbox import Mailbox
 from twinserve_common.prefixes import prefix_digests
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop
-from twinserve_engine.servicer import check_tokens
+from twinserve_engine.servicer import check_tokens, write_token
 from twinserve_engine.transport.grpc_sender import serve_fetch
 from twinserve_engine.transport.nixl import NixlLender
 from twinserve_kernels.batch import PAGE_SIZE
-from twinserve_prefill.scheduler import PrefillScheduler, Prompt
+from twinserve_kernels.parameters import MAX_TOP_LOGPROBS
+from twinserve_prefill.scheduler import PrefillScheduler, Prompt, Scoring
 
 
 class PrefillServicer(worker_pb2_grpc.PrefillServicer):
@@ -40,10 +41,15 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
         token_ids = list(request.token_ids)
         try:
             check_tokens(self._loaded, token_ids, len(token_ids))
+            check_tokens(self._loaded, [request.scoring.next_token_id], 0)
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         outcome: Mailbox[str | None] = Mailbox()
         prompt = Prompt(token_ids, outcome.put, resume_offsets=list(request.resume_offsets))
+        if request.HasField("scoring"):
+            vocab_size = self._loaded.model.config.vocab_size
+            top_logprobs = min(request.scoring.top_logprobs, MAX_TOP_LOGPROBS, vocab_size)
+            prompt.scoring = Scoring(request.scoring.next_token_id, top_logprobs)
         if self._caches_prefixes:
             prompt.digests = prefix_digests(token_ids[:-1], request.cache_salt, PAGE_SIZE)
         self._engine.post(self._scheduler.submit, request.request_id, prompt)
@@ -54,7 +60,10 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
             raise
         if failure is not None:
             await context.abort(grpc.StatusCode.ABORTED, failure)
-        return worker_pb2.RunResponse(cached_tokens=prompt.cached_tokens)
+        response = worker_pb2.RunResponse(cached_tokens=prompt.cached_tokens)
+        for position, token in enumerate(prompt.scoring.tokens if prompt.scoring else (), 1):
+            write_token(response.prompt_scores.add(position=position), token)
+        return response
 
     async def Fetch(self, requests: object, context: grpc.aio.ServicerContext) -> None:
         self.open_fetches += 1

@@ -43,14 +43,20 @@ class PrefillTier:
         if not chunks:
             return None
         started = self._device.mark()
-        self._runner.run(chunks)
+        record_scores = self._runner.run(chunks)
         ended = self._device.mark()
-        self.scheduler.hand_over(chunks)
+        completed = self.scheduler.hand_over(chunks)
         work: dict[int, float] = defaultdict(float)
         for chunk in chunks:
             work[chunk.lease.replica] += self._work_model.work(chunk.start, len(chunk.token_ids))
-        most = max(work.values())
-        return LaunchedStep(ended, lambda: self._pacer.record(most, ended.seconds_since(started)))
+
+        def finish() -> None:
+            self._pacer.record(max(work.values()), ended.seconds_since(started))
+            record_scores()
+            for prompt in completed:
+                prompt.on_end(None)
+
+        return LaunchedStep(ended, finish)
 
     def load(self) -> TierLoad:
         return TierLoad(

@@ -9,7 +9,7 @@ from torch import Tensor
 from tests.kernels import reference
 from twinserve_kernels.batch import PAGE_SIZE, Batch, Span
 from twinserve_kernels.interface import GatedWeights, Kernels
-from twinserve_kernels.parameters import MAX_TOP_LOGPROBS, Norm, SamplingRows
+from twinserve_kernels.parameters import Norm, SamplingRows
 
 
 def assert_close(kernels: Kernels, actual: Tensor, expected: Tensor) -> None:
@@ -102,22 +102,11 @@ def with_tokens(kernels: Kernels, token_ids: list[int]) -> Batch:
     return dataclasses.replace(batch, token_ids=ints(kernels, token_ids))
 
 
-def sampling_rows(
-    kernels: Kernels, rows: int, temperature=0.0, top_p=1.0, top_k=0, uniform=0.5, top_count=0
-) -> SamplingRows:
+def sampling_rows(kernels: Kernels, rows: int, **settings) -> SamplingRows:
     """Each setting is one value for all rows, or one per row."""
-
-    def column(convert, values):
-        return convert(kernels, values).expand(rows).clone()
-
-    return SamplingRows(
-        temperature=column(floats, temperature),
-        top_p=column(floats, top_p),
-        top_k=column(ints, top_k),
-        uniform=column(floats, uniform),
-        top_count=column(ints, top_count),
-        token_ids=column(ints, -1),
-        logprobs=column(floats, torch.nan),
-        top_token_ids=ints(kernels, torch.full((rows, MAX_TOP_LOGPROBS), -1)),
-        top_logprobs=floats(kernels, torch.full((rows, MAX_TOP_LOGPROBS), torch.nan)),
-    )
+    made = SamplingRows.greedy(rows, kernels.device)
+    unwritten = {"token_ids": -1, "top_token_ids": -1}
+    unwritten |= {"logprobs": torch.nan, "top_logprobs": torch.nan}
+    for name, values in (unwritten | settings).items():
+        getattr(made, name)[:] = torch.as_tensor(values)
+    return made

@@ -131,7 +131,9 @@ def kda(
     return out, padded[tokens:], state
 
 
-def sample(logits: Tensor, temperature: float, top_p: float, top_k: int, uniform: float) -> int:
+def sample(
+    logits: Tensor, temperature: float, top_p: float, top_k: int, uniform: float, min_p: float = 0
+) -> int:
     """For one row of logits."""
     logits = exact(logits)
     if temperature == 0:
@@ -142,4 +144,5 @@ def sample(logits: Tensor, temperature: float, top_p: float, top_k: int, uniform
     if top_p < 1:
         likeliest = p.sort(descending=True).values
         p = p * (p >= likeliest[likeliest.cumsum(0) >= top_p * p.sum()][0])
+    p = p * (p >= min_p * p.max())
     return int((p.cumsum(0) > uniform * p.sum()).nonzero()[0])

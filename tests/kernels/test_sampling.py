@@ -65,3 +65,21 @@ def test_ids_stay_inside_the_vocabulary(kernels, vocabulary, temperature, top_p,
     rows = sample(kernels, logits, temperature=temperature, top_p=top_p, top_k=top_k, top_count=20)
     for ids in (rows.token_ids, rows.top_token_ids[:, :vocabulary]):
         assert ids.min() >= 0 and ids.max() < vocabulary
+
+
+@pytest.mark.parametrize("min_p, top_p", [(0.05, 1.0), (0.3, 0.95), (0.01, 0.5), (1.0, 1.0)])
+def test_min_p(kernels, min_p, top_p):
+    logits = 2 * torch.randn(len(UNIFORMS), 203)
+    settings = {"temperature": 1.3, "top_p": top_p, "top_k": 0, "min_p": min_p}
+    assert sample(kernels, logits, uniform=UNIFORMS, **settings).token_ids.tolist() == [
+        reference.sample(row, uniform=uniform, **settings)
+        for row, uniform in zip(logits, UNIFORMS, strict=True)
+    ]
+
+
+def test_a_given_token_is_scored_exactly_as_if_it_had_been_chosen(kernels):
+    logits = torch.randn(1, 203).repeat(3, 1)
+    chosen = sample(kernels, logits, temperature=[1.0, 0.0, 1.0], top_count=2)
+    given = [int(chosen.token_ids[0]), int(chosen.token_ids[1]), -1]
+    scored = sample(kernels, logits, temperature=[0.0, 1.0, 1.0], top_count=2, given_token=given)
+    assert given[0] != given[1] and torch.equal(scored.results(2), chosen.results(2))

@@ -9,9 +9,11 @@ import pytest
 from tests.ranks.worlds import run_world, with_engine
 from tests.support.local_engine import LocalEngine
 from twinserve_common.errors import StartupError
+from twinserve_decode.shaping import Shaper, Shaping
 from twinserve_engine.boundaries import forward
 from twinserve_engine.boundaries.steps import AllReduce, ReduceScatter
 from twinserve_engine.ranks.topology import Scope
+from twinserve_prefill.scheduler import Scoring
 
 TOLERANCE = 2e-3
 LING, KIMI, QWEN = "bailing_hybrid", "kimi_linear", "qwen3_moe"
@@ -51,15 +53,19 @@ CASES = {
 }
 
 
+def repeating(prompt, generated):
+    return Shaper(Shaping(repetition_penalty=0.2), prompt, generated, ())
+
+
 def serve_uneven_requests(engine):
     """One request alone, so that other replicas are empty, and then several of unequal lengths."""
-    rng, replies = random.Random(0), []
-    for lengths in [23], [2, 40, 7]:
-        for length in lengths:
-            prompt = rng.choices(range(251), k=length)
-            choice = {"temperature": length % 2, "seed": length, "top_logprobs": 3}
-            replies.append(engine.submit(prompt, 2 + length % 3, **choice))
-        engine.finish()
+    base, scoring = random.Random(0).choices(range(251), k=40), Scoring(5, top_logprobs=3)
+    common = {"top_logprobs": 3, "salt": b"", "resume_offsets": [20]}
+    replies = [engine.generate(base[:23], 3, temperature=1.0, **common), scoring.tokens]
+    replies.append(engine.submit(base[30:32], 2, **common))
+    replies.append(engine.submit(base, 4, **common))  # Resumes from the cache, on some layouts.
+    replies.append(engine.submit(base[9:16], 3, scoring=scoring, shaper=repeating, **common))
+    engine.finish()
     return [[token.logprob, *token.top_logprobs] for reply in replies for token in reply]
 
 

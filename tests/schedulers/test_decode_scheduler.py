@@ -3,9 +3,10 @@ from hypothesis import strategies as st
 
 from tests.schedulers.states import States
 from twinserve_common.prefixes import prefix_digests
-from twinserve_decode.request import DecodeRequest, Ending, SampledToken, TokenChoice
+from twinserve_decode.request import DecodeRequest, Ending, TokenChoice
 from twinserve_decode.scheduler import DecodeScheduler
 from twinserve_engine.cache.allocator import Allocator
+from twinserve_engine.tokens import ScoredToken
 from twinserve_engine.transport.local import LocalTransport
 from twinserve_prefill.pacing import WorkModel
 from twinserve_prefill.prefix_cache import PrefixCache
@@ -55,7 +56,7 @@ class Tiers:
         held = [page for row in rows for page in row.lease.pages]
         assert 0 not in held and self.allocator.free_pages >= 0
         assert all(held.count(row.lease.pages[row.position // 4]) == 1 for row in rows)
-        self.decode.complete(self.queued_rows, [SampledToken(7, 0.0)] * len(self.queued_rows))
+        self.decode.complete(self.queued_rows, [ScoredToken(7, 0.0)] * len(self.queued_rows))
         self.queued_rows = rows
         self.prefill.hand_over(self.prefill.next_chunks())
         outputs = list(self.outputs)

@@ -38,7 +38,8 @@ def add(scheduler, request_id, length):
 
 def step(scheduler, *work_limit):
     chunks = scheduler.next_chunks(*work_limit)
-    scheduler.hand_over(chunks)
+    for prompt in scheduler.hand_over(chunks):
+        prompt.on_end(None)
     return {chunk.request_id: len(chunk.token_ids) for chunk in chunks}
 
 

@@ -25,10 +25,12 @@ class LocalEngine:
         self._loop = EngineLoop(self.loaded.after_step)
         self._ids = itertools.count()
 
-    def submit(self, prompt, max_tokens, salt=None, resume_offsets=(), **choice):
+    def submit(
+        self, prompt, max_tokens, salt=None, resume_offsets=(), scoring=None, shaper=None, **choice
+    ):
         """Returns the list that the request's tokens will be appended to.
 
-        Only a request with a salt uses the prefix cache.
+        Only a request with a salt uses the prefix cache. `shaper(prompt, generated)` makes one.
         """
         tokens = []
 
@@ -36,7 +38,9 @@ class LocalEngine:
             known, request_id = prompt + [token.token_id for token in tokens], next(self._ids)
             if len(known) > 1:
                 digests = () if salt is None else prefix_digests(known[:-2], salt, PAGE_SIZE)
-                self.last_prompt = Prompt(known[:-1], lambda error: None, digests, resume_offsets)
+                self.last_prompt = Prompt(
+                    known[:-1], lambda error: None, digests, resume_offsets, scoring
+                )
                 self.prefill.scheduler.submit(request_id, self.last_prompt)
             self.decode.scheduler.add(
                 DecodeRequest(
@@ -48,6 +52,7 @@ class LocalEngine:
                     choice=TokenChoice(**choice),
                     prefill_address="",
                     deliver=deliver,
+                    shaper=shaper and shaper(prompt, known[len(prompt) :]),
                 )
             )
 

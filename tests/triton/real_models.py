@@ -19,7 +19,7 @@ from twinserve_engine.models.model import Model
 from twinserve_engine.moe.dispatch import dispatch_nothing
 from twinserve_engine.ranks.topology import Topology
 from twinserve_kernels.batch import PAGE_SIZE, Batch, Span
-from twinserve_kernels.parameters import MAX_TOP_LOGPROBS, SamplingRows
+from twinserve_kernels.parameters import SamplingRows
 from twinserve_kernels.triton.backend import TritonKernels
 
 META = torch.device("meta")
@@ -99,11 +99,9 @@ class MetaModel:
 
     def decode(self, rows):
         x, batch = self._forward(rows, None)
-        logits, top = _floats(rows, self._config.vocab_size), (rows, MAX_TOP_LOGPROBS)
+        logits = _floats(rows, self._config.vocab_size)
         self._model.logits(x, batch, logits)
-        floats, ints = _floats(rows), _ints(rows)
-        sampling = floats, floats, ints, floats, ints, ints, floats, _ints(*top), _floats(*top)
-        self._kernels.sample(logits, SamplingRows(*sampling), batch)
+        self._kernels.sample(logits, SamplingRows.greedy(rows, logits.device), batch)
 
     def hand_off(self):
         rows = _ints(4096)

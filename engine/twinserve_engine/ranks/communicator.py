@@ -59,3 +59,12 @@ class Communicator:
         out = x.new_empty((sum(received), *x.shape[1:]))
         dist.all_to_all_single(out, x, list(received), list(sent), group=self.groups[scope])
         return out
+
+    def gather_replicas(self, x: Tensor, replica_rows: Sequence[int]) -> Tensor:
+        """Every replica's rows, where all the ranks of a replica hold the same ones."""
+        topology = self.topology
+        if topology.replicas == 1:
+            return x
+        ranks = range(topology.replica_size)
+        counts = [0 if rank else rows for rows in replica_rows for rank in ranks]
+        return self.all_gather(x[: counts[topology.rank]], Scope.WORLD, counts)

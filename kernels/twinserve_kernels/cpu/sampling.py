@@ -33,6 +33,8 @@ class Sampling(NamedTuple):
     temperature: Floats
     top_p: Floats
     top_k: Ints
+    min_p: Floats
+    given_token: Ints
     uniform: Floats
     top_count: Ints
     token_ids: Ints
@@ -119,7 +121,9 @@ def sample(row: int, raw_logits: Rows, vocabulary: int, rows: Sampling) -> None:
     log_total = math.log(_weigh(logits, length, peak, 1.0, -math.inf, weights))
 
     temperature = float64(rows.temperature[row])
-    if temperature == 0:
+    if rows.given_token[row] >= 0:
+        token = rows.given_token[row]
+    elif temperature == 0:
         token = _first_reaching(logits, vocabulary, peak)
     else:
         cutoff = -math.inf
@@ -130,6 +134,9 @@ def sample(row: int, raw_logits: Rows, vocabulary: int, rows: Sampling) -> None:
         mass = _weigh(logits, length, peak, temperature, cutoff, weights)
         if rows.top_p[row] < 1:
             cutoff = max(cutoff, _find_cutoff(logits, weights, length, rows.top_p[row] * mass))
+            mass = _weigh(logits, length, peak, temperature, min(cutoff, peak), weights)
+        if rows.min_p[row] > 0:
+            cutoff = max(cutoff, peak + temperature * math.log(rows.min_p[row]))
             mass = _weigh(logits, length, peak, temperature, min(cutoff, peak), weights)
         token = _draw(weights, vocabulary, rows.uniform[row] * mass)
     rows.token_ids[row] = token

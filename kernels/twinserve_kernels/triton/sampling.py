@@ -45,6 +45,8 @@ def sample(launch: Launcher, logits: Tensor, rows: SamplingRows, live_rows: Tens
         _choose_token,
         (count,),
         *shared,
+        rows.min_p,
+        rows.given_token,
         rows.uniform,
         rows.token_ids,
         rows.logprobs,
@@ -119,6 +121,8 @@ def _choose_token(
     listed_logits,
     listed_ids,
     masses,
+    min_ps,
+    given_tokens,
     uniforms,
     token_ids,
     logprobs,
@@ -149,8 +153,11 @@ def _choose_token(
     peak = from_key(peak_key)
     log_mass = tl.log(tl.sum(shard_masses * _weigh(peaks, peak, 1.0)))
 
-    logit = peak
-    if temperature > 0:
+    logit, given = peak, tl.load(given_tokens + row)
+    if given >= 0:
+        token = given
+        logit = _load_logits(logits, token, VOCABULARY)
+    elif temperature > 0:
         cutoff = tl.full((), LOWEST_KEY, tl.int32)
         if (top_k > 0) & (top_k < VOCABULARY):
             cutoff = _find_cutoff(
@@ -178,6 +185,9 @@ def _choose_token(
                 LISTS_BLOCK,
             )
             cutoff = tl.minimum(tl.maximum(cutoff, nucleus), peak_key)
+        min_p = tl.load(min_ps + row)
+        if min_p > 0:
+            cutoff = tl.maximum(cutoff, to_key(peak + temperature * tl.log(min_p)))
         uniform = tl.load(uniforms + row)
         token = _draw(
             logits, peak, temperature, cutoff, uniform, VOCABULARY, SEGMENT, SEGMENT_BLOCK
