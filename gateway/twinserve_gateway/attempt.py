@@ -20,6 +20,7 @@ TOKENLESS_ENDINGS = (
 MAX_UNREAD_TOKENS = 1024
 _DECODE_VERDICT_WAIT_S = 5.0
 _PREFILL_REPORT_WAIT_S = 1.0
+_PROMPT_SCORES_WAIT_S = 30.0
 
 
 class Attempt:
@@ -28,6 +29,8 @@ class Attempt:
         self._outputs: asyncio.Queue[DecodeOutput] = asyncio.Queue()
         self._prefill, self._decode = prefill, decode = route.prefill, route.decode
         self._report = RunResponse()
+        scores = run.HasField("scoring")
+        self._report_wait_s = _PROMPT_SCORES_WAIT_S if scores else _PREFILL_REPORT_WAIT_S
         self._run: asyncio.Task[None] | None = None
         # The workers that may be to blame, once it has failed.
         self.suspects: set[Worker] = set()
@@ -59,7 +62,7 @@ class Attempt:
     async def prefill_report(self) -> RunResponse:
         """Prefill sent it before decode could make a token, so it is there or nearly so."""
         if self._run is not None and not self._run.done():
-            await asyncio.wait([self._run], timeout=_PREFILL_REPORT_WAIT_S)
+            await asyncio.wait([self._run], timeout=self._report_wait_s)
         return self._report
 
     def close(self) -> None:

@@ -1,87 +1,132 @@
 """An accepted request, as the stream of deltas that a front writes out."""
 
-from collections.abc import AsyncGenerator
+import asyncio
+import math
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
 
 from twinserve.v1.worker_pb2 import DecodeOutput
-from twinserve_gateway.detokenizer import Detokenizer
+from twinserve_gateway.planner import ChoicePlan
+from twinserve_gateway.prompts import Echo
+from twinserve_gateway.reader import Delta
 from twinserve_gateway.relay import Relay
-from twinserve_gateway.stop_strings import StopStrings
+
+# Stands for the logprob of a prompt's first token, which nothing predicts.
+UNSCORED = math.inf
+# Keeps each delta of an echo quick to write, and far below a gRPC client's 4 MiB limit.
+_ECHO_SLICE_TOKENS = 256
 
 
-@dataclass(slots=True)
-class Delta:
-    """At least one token. The text trails them while a character or a stop is incomplete."""
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
 
-    text: str = ""
-    tokens: list[DecodeOutput] = field(default_factory=list)
-    # Where each token starts in the whole reply, in characters.
-    text_offsets: list[int] = field(default_factory=list)
-    finish_reason: Literal["stop", "length"] | None = None
+
+class Choice:
+    """One reply to one prompt, which is one request to the workers."""
+
+    def __init__(self, index: int, plan: ChoicePlan, relay: Relay) -> None:
+        self.prompt_tokens = plan.add.prompt_length
+        self.relay = relay
+        self.reader = plan.reader
+        self._index = index
+        self._echo = plan.echo
+
+    async def deltas(self) -> AsyncGenerator[Delta, None]:
+        """The last one has a finish reason. Close the iterator to cancel the request."""
+        echo, reader = self._echo, self.reader
+        async with aclosing(self.relay.outputs()) as batches:
+            async for outputs in batches:
+                if echo is not None:
+                    for delta in self._echo_deltas(echo):
+                        yield delta
+                        await asyncio.sleep(0)
+                    if not reader.wants_tokens:
+                        return
+                    echo = None
+                # With no text to go by, clients count tokens by counting deltas.
+                for group in [outputs] if reader.has_text else [[output] for output in outputs]:
+                    delta = reader.read(self._index, group)
+                    if delta.finish_reason:
+                        # The workers are released before the client is waited for.
+                        await batches.aclose()
+                    yield delta
+
+    def _echo_deltas(self, echo: Echo) -> Iterator[Delta]:
+        scores, count = self.relay.prompt_scores, len(echo.token_ids)
+        bounds = [*echo.text_offsets, len(echo.text)]
+        for start in range(0, count, _ECHO_SLICE_TOKENS):
+            end = min(start + _ECHO_SLICE_TOKENS, count)
+            yield Delta(
+                self._index,
+                echo.text[bounds[start] : bounds[end]],
+                tokens=[
+                    scores[position - 1]
+                    if scores and position
+                    else DecodeOutput(token_id=echo.token_ids[position], logprob=UNSCORED)
+                    for position in range(start, end)
+                ],
+                text_offsets=bounds[start:end],
+                is_prompt=True,
+                finish_reason="length" if end == count and not self.reader.wants_tokens else None,
+            )
 
 
 class Generation:
     """Nothing reaches a worker until `deltas` or `whole` runs, and only one of them may."""
 
-    def __init__(
-        self,
-        relay: Relay,
-        prompt_tokens: int,
-        detokenizer: Detokenizer,
-        stop_strings: StopStrings,
-    ) -> None:
-        self.prompt_tokens = prompt_tokens
-        self.completion_tokens = 0
-        self._relay = relay
-        self._outputs = relay.outputs()
-        self._detokenizer = detokenizer
-        self._stop_strings = stop_strings
-        self._text_length = 0
+    def __init__(self, choices: list[Choice], n: int) -> None:
+        """The choices come prompt by prompt, n for each."""
+        self._choices = choices
+        self._by_prompt = [choices[start : start + n] for start in range(0, len(choices), n)]
 
-    @property
-    def cached_tokens(self) -> int:
-        return self._relay.cached_tokens
+    def __len__(self) -> int:
+        return len(self._choices)
 
-    async def deltas(self) -> AsyncGenerator[Delta, None]:
-        """The last one has a finish reason. Close the iterator to cancel the request."""
-        async with aclosing(self._outputs):
-            async for outputs in self._outputs:
-                # With no text to go by, clients count tokens by counting deltas.
-                groups = [outputs] if self._detokenizer.has_text else [[o] for o in outputs]
-                for group in groups:
-                    delta = self._read(group)
-                    if delta.finish_reason:
-                        # The workers are released before the client is waited for.
-                        await self._outputs.aclose()
-                    yield delta
+    def usage(self) -> Usage:
+        """A prompt counts once, and is cached only as far as none of its choices computed it."""
+        return Usage(
+            sum(choices[0].prompt_tokens for choices in self._by_prompt),
+            sum(choice.reader.token_count for choice in self._choices),
+            sum(min(c.relay.cached_tokens for c in choices) for choices in self._by_prompt),
+        )
 
-    async def whole(self) -> Delta:
-        whole, texts = Delta(), []
+    def deltas(self) -> AsyncGenerator[Delta, None]:
+        """Of all choices, as they come. Closing it, or an error in one choice, cancels them all."""
+        return self._choices[0].deltas() if len(self._choices) == 1 else self._interleave()
+
+    async def whole(self) -> list[Delta]:
+        """One for each choice."""
+        by_choice: list[list[Delta]] = [[] for _ in self._choices]
         async with aclosing(self.deltas()) as deltas:
             async for delta in deltas:
-                texts.append(delta.text)
-                whole.tokens += delta.tokens
-                whole.text_offsets += delta.text_offsets
-                whole.finish_reason = delta.finish_reason
-        whole.text = "".join(texts)
-        return whole
+                by_choice[delta.index].append(delta)
+        return [Delta.join(deltas) for deltas in by_choice]
 
-    def _read(self, outputs: list[DecodeOutput]) -> Delta:
-        delta = Delta()
-        for output in outputs:
-            is_eos = output.ending == DecodeOutput.ENDING_STOP
-            text = "" if is_eos else self._detokenizer.add(output.token_id)
-            if output.ending:
-                text += self._detokenizer.finish()
-            delta.tokens.append(output)
-            delta.text_offsets.append(self._text_length)
-            delta.text += self._stop_strings.add(text)
-            self._text_length += len(text)
-            if self._stop_strings.matched or output.ending:
-                delta.text += self._stop_strings.finish()
-                delta.finish_reason = "stop" if self._stop_strings.matched or is_eos else "length"
-                break
-        self.completion_tokens += len(delta.tokens)
-        return delta
+    async def _interleave(self) -> AsyncGenerator[Delta, None]:
+        # Bounded, so that a slow client holds back every choice as it would hold back one.
+        arrivals: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(self._choices))
+
+        async def forward(choice: Choice) -> None:
+            try:
+                async with aclosing(choice.deltas()) as deltas:
+                    async for delta in deltas:
+                        await arrivals.put(delta)
+            except Exception as error:
+                await arrivals.put(error)
+
+        tasks = [asyncio.create_task(forward(choice)) for choice in self._choices]
+        try:
+            unfinished = len(tasks)
+            while unfinished:
+                arrival = await arrivals.get()
+                if isinstance(arrival, Exception):
+                    raise arrival
+                unfinished -= arrival.finish_reason is not None
+                yield arrival
+        finally:
+            for task in tasks:
+                task.cancel()

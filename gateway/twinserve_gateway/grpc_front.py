@@ -1,10 +1,13 @@
 """The public gRPC front: inference.proto on top of the core."""
 
 import asyncio
-from contextlib import aclosing
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import asdict
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from twinserve.v1 import inference_pb2 as pb
@@ -19,13 +22,23 @@ from twinserve_gateway.errors import (
     UnavailableError,
     UnknownModelError,
 )
-from twinserve_gateway.generation import Delta, Generation
+from twinserve_gateway.grpc_messages import (
+    chat_response,
+    generate_response,
+    read_chat,
+    read_detokenize,
+    read_generate,
+    read_tokenize,
+)
+from twinserve_gateway.reader import Delta
 from twinserve_gateway.request import ChatRequest, CompletionRequest
 
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _HEALTH_PERIOD_S = 0.1
 # A status travels in a header, which clients limit to 8 KiB after escaping.
 _MAX_STATUS_CHARACTERS = 500
+_Call = TypeVar("_Call", bound=Message)
+_Parsed = TypeVar("_Parsed")
 
 
 class GrpcFront:
@@ -66,64 +79,64 @@ class _InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         self._core = core
 
     async def Generate(self, call: pb.GenerateRequest, context: grpc.aio.ServicerContext) -> None:
-        if call.prompt and call.prompt_token_ids:
-            await _abort(context, InvalidRequestError("prompt", "set this or prompt_token_ids"))
-        fields = _shared_fields(call) | {"prompt": call.prompt or list(call.prompt_token_ids)}
-        await self._serve(CompletionRequest, fields, pb.GenerateResponse, context)
+        await self._serve(call, read_generate, generate_response, context)
 
     async def Chat(self, call: pb.ChatRequest, context: grpc.aio.ServicerContext) -> None:
-        messages = [{"role": each.role, "content": each.content} for each in call.messages]
-        fields = _shared_fields(call) | {"messages": messages}
-        await self._serve(ChatRequest, fields, pb.ChatResponse, context)
+        await self._serve(call, read_chat, chat_response, context)
+
+    async def Tokenize(
+        self, call: pb.TokenizeRequest, context: grpc.aio.ServicerContext
+    ) -> pb.TokenizeResponse:
+        async with _reporting_errors(context):
+            token_ids = await self._core.tokenize(*await self._read(call, read_tokenize))
+            return pb.TokenizeResponse(token_ids=token_ids)
+
+    async def Detokenize(
+        self, call: pb.DetokenizeRequest, context: grpc.aio.ServicerContext
+    ) -> pb.DetokenizeResponse:
+        async with _reporting_errors(context):
+            text = await self._core.detokenize(*await self._read(call, read_detokenize))
+            return pb.DetokenizeResponse(text=text)
+
+    async def GetModel(
+        self, call: pb.GetModelRequest, context: grpc.aio.ServicerContext
+    ) -> pb.GetModelResponse:
+        core = self._core
+        return pb.GetModelResponse(name=core.model_name, context_length=core.context_length)
+
+    async def _read(self, call: _Call, read: Callable[[_Call], _Parsed]) -> tuple[_Parsed, int]:
+        """The request and its size."""
+        size = call.ByteSize()
+        return await self._core.compute(lambda: read(call), size), size
 
     async def _serve(
         self,
-        request_type: type[CompletionRequest | ChatRequest],
-        fields: dict[str, Any],
-        response_type: type[pb.GenerateResponse | pb.ChatResponse],
+        call: _Call,
+        read: Callable[[_Call], CompletionRequest | ChatRequest],
+        respond: Callable[[Delta, bool], pb.GenerateResponse | pb.ChatResponse],
         context: grpc.aio.ServicerContext,
     ) -> None:
-        try:
-            request = request_type.parse(fields)
-            with_logprobs = request.top_logprobs is not None
+        async with _reporting_errors(context):
             authorization = dict(context.invocation_metadata() or ()).get("authorization")
-            generation = await self._core.accept(request, self._core.access.tenant(authorization))
+            tenant = self._core.access.tenant(authorization)
+            request, size = await self._read(call, read)
+            generation = await self._core.accept(request, tenant, size)
+            unfinished = len(generation)
             async with aclosing(generation.deltas()) as deltas:
                 async for delta in deltas:
-                    await context.write(
-                        response_type(**_response_fields(delta, generation, with_logprobs))
-                    )
-        except GatewayError as error:
-            await _abort(context, error)
+                    response = respond(delta, request.top_logprobs is not None)
+                    unfinished -= delta.finish_reason is not None
+                    if not unfinished:
+                        response.usage.CopyFrom(pb.Usage(**asdict(generation.usage())))
+                    await context.write(response)
 
 
-def _shared_fields(call: pb.GenerateRequest | pb.ChatRequest) -> dict[str, Any]:
-    options = {field.name: value for field, value in call.options.ListFields()}
-    return options | {"model": call.model, "stop": list(call.options.stop)}
-
-
-def _response_fields(delta: Delta, generation: Generation, with_logprobs: bool) -> dict[str, Any]:
-    fields: dict[str, Any] = {
-        "text": delta.text,
-        "token_ids": [token.token_id for token in delta.tokens],
-    }
-    if with_logprobs:
-        fields["logprobs"] = [
-            pb.TokenLogprobs(
-                logprob=token.logprob,
-                top_token_ids=token.top_token_ids,
-                top_logprobs=token.top_logprobs,
-            )
-            for token in delta.tokens
-        ]
-    if delta.finish_reason:
-        fields["finish_reason"] = f"FINISH_REASON_{delta.finish_reason.upper()}"
-        fields["usage"] = pb.Usage(
-            prompt_tokens=generation.prompt_tokens,
-            completion_tokens=generation.completion_tokens,
-            cached_tokens=generation.cached_tokens,
-        )
-    return fields
+@asynccontextmanager
+async def _reporting_errors(context: grpc.aio.ServicerContext) -> AsyncIterator[None]:
+    try:
+        yield
+    except GatewayError as error:
+        await _abort(context, error)
 
 
 async def _abort(context: grpc.aio.ServicerContext, error: GatewayError) -> None:

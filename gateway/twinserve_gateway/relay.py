@@ -1,12 +1,13 @@
 """Runs one request on the workers, in as many attempts as preemptions and failures make it take."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import closing
 
 from twinserve.v1.worker_pb2 import AddRequest, DecodeOutput, RunRequest
 from twinserve_gateway.admission import Admission
 from twinserve_gateway.attempt import TOKENLESS_ENDINGS, Attempt
+from twinserve_gateway.decode_stream import failure
 from twinserve_gateway.errors import InvalidRequestError, UnavailableError
 from twinserve_gateway.routing import Needs
 from twinserve_gateway.workers import WorkerPool
@@ -29,6 +30,8 @@ class Relay:
         self._failures = 0
         # Of the attempt that made the first token. Known once that token has been yielded.
         self.cached_tokens = 0
+        # Known at the same time, if `run` asks for them.
+        self.prompt_scores: Sequence[DecodeOutput] = ()
         admission.waiting.add(self)
 
     async def outputs(self) -> AsyncGenerator[list[DecodeOutput], None]:
@@ -48,6 +51,10 @@ class Relay:
                         if outputs:
                             if len(request.token_ids) == request.prompt_length:
                                 await self._begin(attempt, route.decode.description.fingerprint)
+                            if self._run.HasField("scoring"):
+                                last = failure("the prefill worker sent no prompt logprobs")
+                                ending = last.ending
+                                break
                             request.token_ids.extend(output.token_id for output in outputs)
                             yield outputs
                 if ending == DecodeOutput.ENDING_INVALID:
@@ -65,7 +72,10 @@ class Relay:
         self._needs.fingerprint = fingerprint
         self._admission.waiting.discard(self)
         self._admission.streaming.add(self)
-        self.cached_tokens = (await attempt.prefill_report()).cached_tokens
+        report = await attempt.prefill_report()
+        self.cached_tokens, self.prompt_scores = report.cached_tokens, report.prompt_scores
+        if self.prompt_scores:
+            self._run.ClearField("scoring")
 
     async def _spend_a_retry(self, attempt: Attempt, error: str) -> None:
         if any(worker.is_draining for worker in attempt.suspects):

@@ -1,8 +1,10 @@
 """Where later prompts will part from a chat's, so that a hybrid model can save its state there."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
+from typing import Any
 
 from twinserve_common.tokenizer.base import Tokenizer
 
@@ -12,7 +14,11 @@ _OTHER_ANSWER = {"role": "assistant", "content": "\ue001"}
 
 
 def find_resume_offsets(
-    tokenizer: Tokenizer, messages: list[dict[str, str]], text: str, tokens: int
+    tokenizer: Tokenizer,
+    render: Callable[[list[dict[str, Any]]], str],
+    messages: list[dict[str, Any]],
+    text: str,
+    tokens: int,
 ) -> list[int]:
     """For another chat with this system prompt, and for this chat's next turn.
 
@@ -22,7 +28,7 @@ def find_resume_offsets(
     offsets = []
     for later in [*system, _OTHER_QUESTION], [*messages, _OTHER_ANSWER, _OTHER_QUESTION]:
         with suppress(ValueError):  # The template may refuse a conversation that nobody sent.
-            shared = _shared_length(text, tokenizer.render_chat(later))
+            shared = _shared_length(text, render(later))
             # Counted from the nearer end. A token that spans the parting counts as after it.
             if shared < len(text) / 2:
                 offset = len(tokenizer.encode(text[:shared], add_special_tokens=False)) - 1

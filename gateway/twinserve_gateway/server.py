@@ -18,7 +18,9 @@ from twinserve_gateway.admission import Admission
 from twinserve_gateway.core import Core
 from twinserve_gateway.discovery import follow_leases
 from twinserve_gateway.grpc_front import GrpcFront
+from twinserve_gateway.planner import Planner
 from twinserve_gateway.rest.front import RestFront, listen
+from twinserve_gateway.sampling import read_sampling_defaults
 from twinserve_gateway.workers import WorkerPool
 
 # How long clients have to read the error that ends their streams.
@@ -42,6 +44,7 @@ class Gateway:
             folder = fetch_metadata(settings.model, settings.revision)
             tokenizer = load_tokenizer(folder)
             eos_ids = read_eos_ids(folder, tokenizer)
+            planner = Planner(tokenizer, eos_ids, read_sampling_defaults(folder))
             on_failure.pop_all()
 
         self.port: int = listener.getsockname()[1]
@@ -53,7 +56,7 @@ class Gateway:
         self.pool = WorkerPool(credentials, settings.worker_wait_timeout)
         self._settings, self._folder = settings, folder
         self._admission = Admission(settings.max_queued_requests)
-        self._core = Core(self.model_name, tokenizer, eos_ids, self.pool, access, self._admission)
+        self._core = Core(self.model_name, planner, self.pool, access, self._admission)
         self._rest = RestFront(listener, self._core, settings)
         self._grpc = GrpcFront(grpc_server, self._core)
         self._is_stopped = False

@@ -12,15 +12,17 @@ class StopStrings:
         self._held = ""
         self.matched = False
 
-    def add(self, text: str) -> str:
-        """The text that can no longer be part of a stop string."""
+    def add(self, text: str, *, may_stop: bool = True) -> str:
+        """The text that can no longer be part of a stop string. A match must end in `text`."""
         if not self._stops:
             return text
-        text = self._held + text
+        seen, text = len(self._held), self._held + text
         matches = [
-            (start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0
+            (start + len(stop), start)
+            for stop in self._stops
+            if (start := text.find(stop, max(0, seen + 1 - len(stop)))) >= 0
         ]
-        if matches:
+        if matches and may_stop:
             self.matched = True
             self._held = ""
             _, start = min(matches)

@@ -38,6 +38,8 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         # A Run ends as soon as it is not held, with the status code run_error if that is set.
         self.hold_runs = False
         self.run_error = None
+        # So many Runs leave out the prompt scores that they were asked for.
+        self.lost_scores = 0
         self.runs = []
         self.adds = []
 
@@ -80,9 +82,19 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
                 await asyncio.sleep(0.005)
             if self.run_error:
                 await context.abort(self.run_error, "scripted refusal")
-            return pb.RunResponse()
+            return pb.RunResponse(prompt_scores=self._scores(request))
         finally:
             self.open_runs.discard(request.request_id)
+
+    def _scores(self, run):
+        """Each token's logprob is minus its position."""
+        if not run.HasField("scoring"):
+            return []
+        if self.lost_scores:
+            self.lost_scores -= 1
+            return []
+        token_ids = [*run.token_ids[1:], run.scoring.next_token_id]
+        return [pb.DecodeOutput(token_id=t, logprob=-1 - i) for i, t in enumerate(token_ids)]
 
     async def Fetch(self, request, context):
         await context.abort(grpc.StatusCode.UNIMPLEMENTED, "the gateway never fetches")

@@ -1,3 +1,8 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -5,9 +10,11 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from tests.gateway.stack import eventually
+from tests.gateway.scripted_worker import CONTEXT_LENGTH
+from tests.gateway.stack import MODEL, eventually
 from twinserve.v1 import inference_pb2 as pb
 
+ROOT = Path(__file__).parents[2]
 SERVICE = "twinserve.v1.InferenceService"
 
 
@@ -26,6 +33,8 @@ def test_chat_asks_the_workers_what_rest_asks(stack, say):
     say("one two three")
     messages = [{"role": "user", "content": "Count"}]
     options = {"temperature": 0, "seed": 0, "top_k": 3, "max_tokens": 9, "stop": ["thr"]}
+    options |= {"min_p": 0.5, "presence_penalty": 1, "repetition_penalty": 2, "logit_bias": {7: 1}}
+    options |= {"stop_token_ids": [9], "structured_outputs": {"json": '{"type": "array"}'}}
     replies = list(stack.grpc.Chat(pb.ChatRequest(messages=messages, options=options)))
     assert "".join(reply.text for reply in replies) == "one two "
     stack.http.post("/v1/chat/completions", json={"messages": messages, **options})
@@ -43,6 +52,9 @@ def test_chat_asks_the_workers_what_rest_asks(stack, say):
         ({"options": {"temperature": float("nan")}}, "INVALID_ARGUMENT", "temperature"),
         ({"options": {"max_tokens": 0}}, "INVALID_ARGUMENT", "max_tokens"),
         ({"options": {"top_logprobs": 21}}, "INVALID_ARGUMENT", "top_logprobs"),
+        ({"options": {"n": 0}}, "INVALID_ARGUMENT", "n"),
+        ({"options": {"structured_outputs": {}}}, "INVALID_ARGUMENT", "structured_outputs"),
+        ({"batch": [{"text": "a"}]}, "INVALID_ARGUMENT", "batch"),
         ({"model": "🙂" * 10_000}, "NOT_FOUND", "model"),
     ],
 )
@@ -74,6 +86,57 @@ def test_a_failure_is_unavailable(stack):
     with pytest.raises(grpc.RpcError, match="scripted failure") as caught:
         list(stack.grpc.Generate(pb.GenerateRequest(prompt="a")))
     assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
+
+
+def test_a_batch_with_echo(stack):
+    batch = [{"text": "one two"}, {"token_ids": [5, 6, 7]}]
+    options = {"n": 2, "max_tokens": 4, "top_logprobs": 0}
+    replies = list(stack.grpc.Generate(pb.GenerateRequest(batch=batch, echo=True, options=options)))
+    echo, *rest = [reply for reply in replies if reply.index == 3]
+    assert echo.is_prompt and echo.token_ids == [5, 6, 7]
+    assert [each.HasField("logprob") for each in echo.logprobs] == [False, True, True]
+    assert [token for reply in rest for token in reply.token_ids] == [100] * 4
+    assert sum(reply.HasField("usage") for reply in replies) == 1
+    assert replies[-1].usage == pb.Usage(prompt_tokens=5, completion_tokens=16)
+
+
+def test_tokenize_detokenize_and_get_model(stack):
+    token_ids = stack.grpc.Tokenize(pb.TokenizeRequest(prompt="one 🙂")).token_ids
+    assert stack.grpc.Detokenize(pb.DetokenizeRequest(token_ids=token_ids)).text == "one 🙂"
+    messages = [{"role": "user", "content": "Hello"}]
+    by_rest = stack.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
+    assert stack.grpc.Tokenize(pb.TokenizeRequest(messages=messages)).token_ids == by_rest
+    refused = stack.grpc.Detokenize.future(pb.DetokenizeRequest(token_ids=[2**31]))
+    assert refused.code() == grpc.StatusCode.INVALID_ARGUMENT
+    model = stack.grpc.GetModel(pb.GetModelRequest())
+    assert (model.name, model.context_length) == (MODEL, CONTEXT_LENGTH)
+
+
+def run(*command, cwd=ROOT):
+    return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_the_python_example_works_without_torch(stack, say):
+    say("yes")
+    program = (
+        "import runpy, sys; sys.modules['torch'] = None; "
+        "runpy.run_path('examples/grpc_client.py', run_name='__main__')"
+    )
+    output = run(sys.executable, "-c", program, f"127.0.0.1:{stack.gateway.grpc_port}")
+    assert output.count("yes") == 2 and "Scored 4 tokens" in output
+
+
+@pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
+def test_the_grpcurl_example_works(stack, say):
+    say("yes")
+    output = run("sh", "examples/grpcurl.sh", f"127.0.0.1:{stack.gateway.grpc_port}")
+    assert SERVICE in output and "SERVING" in output
+    assert output.count('"text": "yes"') == 2
+
+
+@pytest.mark.skipif(not shutil.which("buf"), reason="needs buf")
+def test_the_public_proto_passes_buf_lint():
+    assert run("buf", "lint", cwd=ROOT / "proto") == ""
 
 
 def test_reflection(stack):

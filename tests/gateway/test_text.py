@@ -13,7 +13,10 @@ from twinserve_common.model_files import fetch_metadata
 from twinserve_common.tokenizer.chat_template import ChatTemplate
 from twinserve_common.tokenizer.load import load_tokenizer, read_eos_ids
 from twinserve_gateway.detokenizer import Detokenizer
+from twinserve_gateway.prompts import Prompts
+from twinserve_gateway.request import TokenizeChat
 from twinserve_gateway.stop_strings import StopStrings
+from twinserve_gateway.workers import ModelLimits
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 texts = st.lists(
@@ -42,7 +45,7 @@ def detokenize(tokenizer, token_ids, starts_text=True):
 def encode_chat(tokenizer, *contents):
     roles = ["user", "assistant"] * len(contents)
     messages = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
-    return messages, tokenizer.encode(tokenizer.render_chat(messages), add_special_tokens=False)
+    return messages, Prompts(tokenizer).tokenize(TokenizeChat.parse({"messages": messages}))
 
 
 @pytest.mark.parametrize("model", [SMOLLM, GRANITE])
@@ -92,7 +95,7 @@ def test_sentencepiece_keeps_the_space_that_continues_a_prompt(loaded):
     bos, *token_ids = tokenizer.encode("ab b", add_special_tokens=True)
     assert detokenize(tokenizer, token_ids, starts_text=False) == " ab b"
     assert (bos, tokenizer.eos_id) == (1, 2)
-    assert tokenizer.render_chat([{"role": "user", "content": "a"}]) == "<s>a\n</s>"
+    assert tokenizer.chat_template.render([{"role": "user", "content": "a"}]) == "<s>a\n</s>"
 
 
 def test_kimi_splits_by_its_own_pattern(loaded):
@@ -156,3 +159,15 @@ def test_text_is_cut_at_its_first_stop_however_it_is_split(pieces, stops):
             expected = text[: end - max(lengths)]
             break
     assert released + matcher.finish() == expected
+
+
+def test_a_stop_that_ended_too_early_does_not_count_but_one_that_began_then_does():
+    matcher = StopStrings(["ab"])
+    released = matcher.add("ab", may_stop=False) + matcher.add("ca", may_stop=False)
+    assert (released + matcher.add("bc"), matcher.matched) == ("abc", True)
+
+
+def test_an_echo_leaves_out_the_bos_and_the_space_that_the_tokenizer_added(loaded):
+    prompts = Prompts(loaded["sentencepiece"])
+    echo = prompts.echo(prompts.for_completion("ab b", ModelLimits(100, 1000)))
+    assert (echo.text, echo.text_offsets) == ("ab b", [0, 0, 2])

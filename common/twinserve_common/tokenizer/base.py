@@ -23,18 +23,20 @@ class Tokenizer(ABC):
         added_tokens: Mapping[int, str],
         special_ids: Iterable[int],
         eos_id: int | None,
+        named_tokens: Mapping[str, str],
         chat_template: ChatTemplate | None,
     ) -> None:
         self.special_ids = frozenset(special_ids)
         self.eos_id = eos_id
+        # Spellings, by names such as bos_token.
+        self.named_tokens = named_tokens
         self.chat_template = chat_template
         self._control_tokens = {
             spelling
             for token_id, spelling in added_tokens.items()
             if token_id in self.special_ids or _MARKER.fullmatch(spelling)
         }
-        # Matches, with no width, just after the first character of each control token.
-        self._inside_control_token = re.compile(_inside_any(self._control_tokens))
+        self._control_token_start = re.compile(_first_character_of_any(self._control_tokens))
         # Splits a spelling so that it is not matched as a token. Random, so no input holds it.
         self._breaker = "".join(
             chr(_PRIVATE_USE_PLANE + secrets.randbelow(0xFFFE)) for _ in range(4)
@@ -48,16 +50,9 @@ class Tokenizer(ABC):
     def token_bytes(self, token_id: int) -> bytes | None:
         """What the token adds in the middle of a text. None for an id with no token."""
 
-    def render_chat(self, messages: Iterable[Mapping[str, str]]) -> str:
-        """A prompt for `encode`, in which only the template can have put control tokens."""
-        assert self.chat_template is not None
-        return self.chat_template.render(
-            [{key: self.as_plain_text(text) for key, text in each.items()} for each in messages]
-        )
-
     def as_plain_text(self, text: str) -> str:
         """For `encode`, which will then find no control token in it."""
-        return self._inside_control_token.sub(self._breaker, text)
+        return self._control_token_start.sub(rf"\g<0>{self._breaker}", text)
 
     def encode_fragment(self, text: str) -> list[int]:
         """Tokens that spell exactly this plain text, in the middle of another."""
@@ -66,8 +61,8 @@ class Tokenizer(ABC):
         return token_ids[len(self.encode(lead, add_special_tokens=False)) :]
 
 
-def _inside_any(spellings: Iterable[str]) -> str:
+def _first_character_of_any(spellings: Iterable[str]) -> str:
     tails: dict[str, list[str]] = {}
     for spelling in spellings:
         tails.setdefault(re.escape(spelling[0]), []).append(re.escape(spelling[1:]))
-    return "|".join(f"(?<={head})(?={'|'.join(tails[head])})" for head in tails) or "(?!)"
+    return "|".join(f"{head}(?={'|'.join(tails[head])})" for head in tails) or "(?!)"

@@ -1,13 +1,15 @@
 """A model's chat template, rendered in transformers' Jinja sandbox."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from twinserve_common.errors import StartupError
+
+_GREETING = ({"role": "user", "content": "Hello"},)
 
 
 class ChatTemplate:
@@ -18,16 +20,24 @@ class ChatTemplate:
         self._named_tokens = named_tokens
         # Compiles the template now. It is free to refuse this particular conversation.
         with suppress(ValueError):
-            self.render([{"role": "user", "content": "Hello"}])
+            self.render(_GREETING)
 
-    def render(self, messages: list[dict[str, str]]) -> str:
+    def tells_apart(self, first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+        """Whether these two settings of its variables give different prompts."""
+        try:
+            return self.render(_GREETING, **first) != self.render(_GREETING, **second)
+        except ValueError:
+            return False
+
+    def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         """The prompt for the assistant's next turn. Raises ValueError if the template refuses."""
         try:
             (prompt,), _ = self._render(
-                [messages],
+                [list(messages)],
                 chat_template=self.source,
                 add_generation_prompt=True,
                 **self._named_tokens,
+                **variables,
             )
         except TemplateSyntaxError as error:
             raise StartupError(

@@ -30,6 +30,7 @@ class HuggingFaceTokenizer(Tokenizer):
             added_tokens={token_id: token.content for token_id, token in added.items()},
             special_ids=(token_id for token_id, token in added.items() if token.special),
             eos_id=exported["eos_id"],
+            named_tokens=exported["named_tokens"],
             chat_template=ChatTemplate(source, exported["named_tokens"]) if source else None,
         )
         self._drop_breakers_after_matching(list(added.values()))

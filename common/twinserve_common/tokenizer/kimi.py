@@ -48,6 +48,7 @@ class KimiTokenizer(Tokenizer):
             added_tokens=added,
             special_ids=(token_id for token_id, entry in entries.items() if entry.get("special")),
             eos_id=self._added_ids.get(named_tokens.get("eos_token", "")),
+            named_tokens=named_tokens,
             chat_template=ChatTemplate(source, named_tokens) if source else None,
         )
         self._encoding = tiktoken.Encoding(

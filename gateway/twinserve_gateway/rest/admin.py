@@ -33,7 +33,8 @@ def add_admin_routes(app: FastAPI, pool: WorkerPool) -> None:
         replies = await ask_all(RecordExpertsRequest(action=RecordExpertsRequest.ACTION_STOP))
         return json_response({"recording": False, "workers": len(replies)})
 
-    @app.api_route("/dump_expert_distribution_record", methods=["GET", "POST"])
+    @app.get("/dump_expert_distribution_record")
+    @app.post("/dump_expert_distribution_record")
     async def dump() -> Response:
         entries = [
             {

@@ -8,20 +8,28 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 
 from twinserve_gateway.errors import InvalidRequestError
+from twinserve_gateway.fields import Fields
 from twinserve_gateway.request import (
     ChatRequest,
     CompletionRequest,
-    Fields,
     Request,
     TokenCount,
+    TokenizeChat,
+    TokenizeText,
     TopCount,
 )
 
 MAX_BODY_BYTES = 8 << 20
+# What clients of other servers call the members of structured_outputs.
+_CONSTRAINT_ALIASES = {
+    "guided_choice": "choice",
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "regex": "regex",
+}
 
 
-async def read_json(request: HttpRequest) -> Any:
-    """The content type is not consulted, since `curl -d` sends a wrong one."""
+async def read_body(request: HttpRequest) -> bytearray:
     too_large = HTTPException(413, f"body: is over the limit of {MAX_BODY_BYTES >> 20} MiB")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -30,11 +38,21 @@ async def read_json(request: HttpRequest) -> Any:
         body += chunk
         if len(body) > MAX_BODY_BYTES:
             raise too_large
+    return body
+
+
+def read_json(body: bytearray) -> Any:
+    """The content type is not consulted, since `curl -d` sends a wrong one."""
     try:
         # Unlike orjson, this reads a BOM and UTF-16, which Windows tools write.
         return json.loads(body)
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError("body", f"is not valid JSON: {error}") from error
+
+
+def parse_tokenize(fields: Any) -> TokenizeText | TokenizeChat:
+    is_chat = isinstance(fields, dict) and fields.get("messages") is not None
+    return TokenizeChat.parse(fields) if is_chat else TokenizeText.parse(fields)
 
 
 class StreamOptions(Fields):
@@ -48,7 +66,6 @@ class Body(Request):
     harmless = frozenset(
         {
             "metadata",
-            "parallel_tool_calls",
             "prompt_cache_key",
             "prompt_cache_retention",
             "request_id",
@@ -62,24 +79,14 @@ class Body(Request):
         "best_of": (1,),
         "chat_template_kwargs": ({},),
         "echo": (False,),
-        "frequency_penalty": (0,),
         "function_call": ("none", "auto"),
         "functions": ([],),
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
-        "logit_bias": ({},),
-        "min_p": (0,),
-        "min_tokens": (0,),
         "modalities": (["text"],),
-        "n": (1,),
-        "presence_penalty": (0,),
         "priority": (0,),
-        "repetition_penalty": (1,),
-        "response_format": ({"type": "text"},),
         "skip_special_tokens": (True,),
-        "stop_token_ids": ([],),
         "suffix": ("",),
-        "tool_choice": ("none", "auto"),
         "tools": ([],),
         "use_beam_search": (False,),
     }
@@ -88,14 +95,37 @@ class Body(Request):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     return_tokens_as_token_ids: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_constraints(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or fields.keys().isdisjoint(_CONSTRAINT_ALIASES):
+            return fields
+        fields = dict(fields)
+        for alias, member in _CONSTRAINT_ALIASES.items():
+            if (value := fields.pop(alias, None)) is not None:
+                if fields.get("structured_outputs") is not None:
+                    raise InvalidRequestError(alias, "a request takes only one constraint")
+                fields["structured_outputs"] = {member: value}
+        return fields
 
-class CompletionBody(Body, CompletionRequest):
-    neutral_values: ClassVar = Body.neutral_values | {"top_logprobs": (0,)}
+
+class CompletionBody(CompletionRequest, Body):
+    harmless = Body.harmless | {"parallel_tool_calls"}
+    neutral_values: ClassVar = Body.neutral_values | {
+        "add_special_tokens": (True,),
+        "tool_choice": ("none", "auto"),
+        "top_logprobs": (0,),
+    }
 
     top_logprobs: TopCount | None = Field(default=None, validation_alias="logprobs")
 
 
 class ChatBody(Body, ChatRequest):
+    neutral_values: ClassVar = Body.neutral_values | {
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
+    }
+
     logprobs: bool = False
     max_completion_tokens: TokenCount | None = None
 

@@ -17,7 +17,9 @@ from twinserve_gateway.errors import (
     UnavailableError,
     UnknownModelError,
 )
-from twinserve_gateway.generation import Delta, Generation
+from twinserve_gateway.formats import CallDelta
+from twinserve_gateway.generation import UNSCORED, Generation
+from twinserve_gateway.reader import Delta
 from twinserve_gateway.rest.bodies import Body
 
 Json = dict[str, Any]
@@ -34,8 +36,9 @@ class Reply(ABC):
     def __init__(self, core: Core, body: Body, generation: Generation) -> None:
         self._tokenizer = core.tokenizer
         self._body = body
+        self.has_logprobs = body.top_logprobs is not None
         self._generation = generation
-        self._is_first_chunk = True
+        self._begun: set[int] = set()
         self._header = {
             "id": f"{self._id_prefix}-{secrets.token_hex(12)}",
             "object": self._chunk_object if body.stream else self._whole_object,
@@ -43,40 +46,42 @@ class Reply(ABC):
             "model": core.model_name,
         }
 
-    def whole(self, delta: Delta) -> Json:
-        return {**self._header, "choices": [self._choice(delta)], "usage": self._usage()}
+    def whole(self, choices: list[Delta]) -> Json:
+        return {**self._header, "choices": list(map(self._choice, choices)), "usage": self._usage()}
 
-    def chunks(self, delta: Delta) -> list[Json]:
+    def chunk(self, delta: Delta) -> Json:
         options = self._body.stream_options
         chunk: Json = {**self._header, "choices": [self._choice(delta)]}
-        self._is_first_chunk = False
         if options.include_usage:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-            if delta.finish_reason:
-                return [chunk, {**self._header, "choices": [], "usage": self._usage()}]
-        return [chunk]
+        return chunk
+
+    def closing_chunks(self) -> list[Json]:
+        if not self._body.stream_options.include_usage:
+            return []
+        return [{**self._header, "choices": [], "usage": self._usage()}]
 
     @abstractmethod
-    def _text(self, text: str) -> Json: ...
+    def _text(self, delta: Delta) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, delta: Delta) -> Json: ...
 
     def _choice(self, delta: Delta) -> Json:
         return {
-            "index": 0,
-            **self._text(delta.text),
-            "logprobs": None if self._body.top_logprobs is None else self._logprobs(delta),
+            "index": delta.index,
+            **self._text(delta),
+            "logprobs": self._logprobs(delta) if self.has_logprobs else None,
             "finish_reason": delta.finish_reason,
         }
 
     def _usage(self) -> Json:
-        prompt, completion = self._generation.prompt_tokens, self._generation.completion_tokens
+        usage = self._generation.usage()
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
 
     def _token_bytes(self, token_id: int) -> bytes | None:
@@ -96,18 +101,23 @@ class CompletionReply(Reply):
     _id_prefix = "cmpl"
     _whole_object = _chunk_object = "text_completion"
 
-    def _text(self, text: str) -> Json:
-        return {"text": text}
+    def _text(self, delta: Delta) -> Json:
+        return {"text": delta.text}
 
     def _logprobs(self, delta: Delta) -> Json:
         return {
             "tokens": [self._token_name(token.token_id) for token in delta.tokens],
-            "token_logprobs": [_finite(token.logprob) for token in delta.tokens],
+            "token_logprobs": [
+                None if token.logprob == UNSCORED else _finite(token.logprob)
+                for token in delta.tokens
+            ],
             "top_logprobs": [self._likeliest_and_chosen(token) for token in delta.tokens],
             "text_offset": delta.text_offsets,
         }
 
-    def _likeliest_and_chosen(self, token: DecodeOutput) -> dict[str, float]:
+    def _likeliest_and_chosen(self, token: DecodeOutput) -> dict[str, float] | None:
+        if token.logprob == UNSCORED:
+            return None
         top: dict[str, float] = {}
         for token_id, logprob in (*_likeliest(token), (token.token_id, token.logprob)):
             top.setdefault(self._token_name(token_id), _finite(logprob))
@@ -119,10 +129,27 @@ class ChatReply(Reply):
     _whole_object = "chat.completion"
     _chunk_object = "chat.completion.chunk"
 
-    def _text(self, text: str) -> Json:
+    def _text(self, delta: Delta) -> Json:
+        message: Json = {"content": delta.text}
         # The role goes with the first token: load testers time the first chunk, whatever it holds.
-        role = {"role": "assistant"} if self._is_first_chunk else {}
-        return {"delta" if self._body.stream else "message": {**role, "content": text}}
+        if delta.index not in self._begun:
+            self._begun.add(delta.index)
+            message["role"] = "assistant"
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message["content"] = delta.text or None
+            message["tool_calls"] = [self._call(call) for call in delta.calls]
+        return {"delta" if self._body.stream else "message": message}
+
+    def _call(self, call: CallDelta) -> Json:
+        entry: Json = {"function": {"arguments": call.arguments}}
+        if call.id is not None:
+            entry |= {"id": call.id, "type": "function"}
+            entry["function"]["name"] = call.name
+        if self._body.stream:
+            entry["index"] = call.index
+        return entry
 
     def _logprobs(self, delta: Delta) -> Json:
         return {

@@ -11,6 +11,7 @@ from twinserve_gateway.errors import RETRY_AFTER_S, GatewayError, UnavailableErr
 from twinserve_gateway.generation import Generation
 from twinserve_gateway.rest.replies import Json, Reply, error_reply
 
+_INLINE_LOGPROB_TOKENS = 64
 _EVENT_STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -51,7 +52,12 @@ class GenerationResponse(Response):
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            response = json_response(self._reply.whole(await self._generation.whole()))
+            choices = await self._generation.whole()
+            tokens = sum(len(choice.tokens) for choice in choices)
+            if self._reply.has_logprobs and tokens > _INLINE_LOGPROB_TOKENS:
+                response = json_response(await asyncio.to_thread(self._reply.whole, choices))
+            else:
+                response = json_response(self._reply.whole(choices))
         except GatewayError as error:
             response = error_response(error)
         await response(scope, receive, send)
@@ -62,8 +68,9 @@ class GenerationResponse(Response):
         try:
             async with aclosing(self._generation.deltas()) as deltas:
                 async for delta in deltas:
-                    events = b"".join(map(_event, self._reply.chunks(delta)))
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
+                    event = _event(self._reply.chunk(delta))
+                    await send({"type": "http.response.body", "body": event, "more_body": True})
+            ending = b"".join(map(_event, self._reply.closing_chunks())) + ending
         except GatewayError as error:
             _, content = error_reply(error)
             ending = _event(content) + ending

@@ -1,6 +1,9 @@
 """The REST routes."""
 
 import time
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -8,19 +11,36 @@ from starlette.requests import ClientDisconnect
 
 from twinserve_gateway.core import Core
 from twinserve_gateway.errors import SHUTTING_DOWN, GatewayError, UnavailableError
+from twinserve_gateway.fields import Fields
+from twinserve_gateway.request import DetokenizeRequest, TokenizeChat, TokenizeText
 from twinserve_gateway.rest.admin import add_admin_routes
-from twinserve_gateway.rest.bodies import ChatBody, CompletionBody, read_json
+from twinserve_gateway.rest.bodies import (
+    ChatBody,
+    CompletionBody,
+    parse_tokenize,
+    read_body,
+    read_json,
+)
 from twinserve_gateway.rest.guard import Guard
+from twinserve_gateway.rest.openapi import document
 from twinserve_gateway.rest.replies import ChatReply, CompletionReply, Reply
 from twinserve_gateway.rest.responses import GenerationResponse, error_response, json_response
 
 PROBES = frozenset({"/health", "/health/live"})
 ADMIN_PATHS = frozenset(f"/{verb}_expert_distribution_record" for verb in ("start", "stop", "dump"))
+_BODIES: Mapping[str, tuple[type[Fields], ...]] = {
+    "/v1/chat/completions": (ChatBody,),
+    "/v1/completions": (CompletionBody,),
+    "/tokenize": (TokenizeText, TokenizeChat),
+    "/detokenize": (DetokenizeRequest,),
+}
+_Parsed = TypeVar("_Parsed")
 
 
 def build_app(core: Core) -> FastAPI:
     app = FastAPI(
-        openapi_url=None,
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
         exception_handlers={
             GatewayError: _refuse,
             HTTPException: _refuse_route,
@@ -37,26 +57,55 @@ def build_app(core: Core) -> FastAPI:
         "owned_by": "twinserve",
     }
 
+    async def read(request: Request, parse: Callable[[Any], _Parsed]) -> tuple[_Parsed, int]:
+        """The body and its size."""
+        raw = await read_body(request)
+        return await core.compute(lambda: parse(read_json(raw)), len(raw)), len(raw)
+
     async def generate(
-        request: Request, body_type: type[CompletionBody | ChatBody], reply_type: type[Reply]
+        request: Request, parse: Callable[[Any], CompletionBody | ChatBody], reply_type: type[Reply]
     ) -> Response:
-        body = body_type.parse(await read_json(request))
-        generation = await core.accept(body, request.scope["tenant"])
+        body, size = await read(request, parse)
+        generation = await core.accept(body, request.scope["tenant"], size)
         reply = reply_type(core, body, generation)
         return GenerationResponse(generation, reply, stream=body.stream)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await generate(request, ChatBody, ChatReply)
+        """Answers a conversation, through the model's chat template."""
+        return await generate(request, ChatBody.parse, ChatReply)
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await generate(request, CompletionBody, CompletionReply)
+        """Continues a prompt, or each of a batch."""
+        return await generate(request, CompletionBody.parse, CompletionReply)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        """The `tokens` that the model would read for a prompt or a conversation."""
+        tokens = await core.tokenize(*await read(request, parse_tokenize))
+        return json_response(
+            {"count": len(tokens), "max_model_len": core.context_length, "tokens": tokens}
+        )
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        """The text of the tokens, special ones too, as `prompt`."""
+        text = await core.detokenize(*await read(request, DetokenizeRequest.parse))
+        return json_response({"prompt": text})
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        """The chat template, and named tokens such as `eos_token`."""
+        if core.tokenizer is None:
+            raise HTTPException(404, "this model has no tokenizer")
+        template = core.tokenizer.chat_template
+        source = template.source if template else None
+        return json_response({**core.tokenizer.named_tokens, "chat_template": source})
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        limits = core.pool.last_limits
-        card = model | {"max_model_len": limits and limits.context_length}
+        card = model | {"max_model_len": core.context_length}
         return json_response({"object": "list", "data": [card]})
 
     @app.get("/v1/models/{name:path}")
@@ -92,6 +141,7 @@ def build_app(core: Core) -> FastAPI:
         return json_response({"status": "ok"})
 
     add_admin_routes(app, core.pool)
+    app.openapi = cache(lambda: document(app, _BODIES))  # type: ignore[method-assign]
     return app
 
 

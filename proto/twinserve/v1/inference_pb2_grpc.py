@@ -7,8 +7,9 @@ from twinserve.v1 import inference_pb2 as twinserve_dot_v1_dot_inference__pb2
 
 class InferenceServiceStub(object):
     """Generates text. A bad request ends with INVALID_ARGUMENT, naming the field, before any response.
-    An unknown model is NOT_FOUND, and a lost worker is UNAVAILABLE. Cancelling a call, or passing
-    its deadline, frees the request at once.
+    An unknown model is NOT_FOUND, a missing key UNAUTHENTICATED, a full queue RESOURCE_EXHAUSTED,
+    and a request that no worker could serve UNAVAILABLE. Cancelling a call, or passing its
+    deadline, frees the request at once.
     """
 
     def __init__(self, channel):
@@ -27,16 +28,32 @@ class InferenceServiceStub(object):
                 request_serializer=twinserve_dot_v1_dot_inference__pb2.ChatRequest.SerializeToString,
                 response_deserializer=twinserve_dot_v1_dot_inference__pb2.ChatResponse.FromString,
                 )
+        self.Tokenize = channel.unary_unary(
+                '/twinserve.v1.InferenceService/Tokenize',
+                request_serializer=twinserve_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=twinserve_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+                )
+        self.Detokenize = channel.unary_unary(
+                '/twinserve.v1.InferenceService/Detokenize',
+                request_serializer=twinserve_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=twinserve_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                )
+        self.GetModel = channel.unary_unary(
+                '/twinserve.v1.InferenceService/GetModel',
+                request_serializer=twinserve_dot_v1_dot_inference__pb2.GetModelRequest.SerializeToString,
+                response_deserializer=twinserve_dot_v1_dot_inference__pb2.GetModelResponse.FromString,
+                )
 
 
 class InferenceServiceServicer(object):
     """Generates text. A bad request ends with INVALID_ARGUMENT, naming the field, before any response.
-    An unknown model is NOT_FOUND, and a lost worker is UNAVAILABLE. Cancelling a call, or passing
-    its deadline, frees the request at once.
+    An unknown model is NOT_FOUND, a missing key UNAUTHENTICATED, a full queue RESOURCE_EXHAUSTED,
+    and a request that no worker could serve UNAVAILABLE. Cancelling a call, or passing its
+    deadline, frees the request at once.
     """
 
     def Generate(self, request, context):
-        """Continues a prompt.
+        """Continues a prompt, or each of a batch.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -44,6 +61,27 @@ class InferenceServiceServicer(object):
 
     def Chat(self, request, context):
         """Answers a conversation, through the model's chat template.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """Gives the tokens that the model would read for a prompt or a conversation.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Gives the text of tokens, special ones too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetModel(self, request, context):
+        """Describes the served model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -62,6 +100,21 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=twinserve_dot_v1_dot_inference__pb2.ChatRequest.FromString,
                     response_serializer=twinserve_dot_v1_dot_inference__pb2.ChatResponse.SerializeToString,
             ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=twinserve_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=twinserve_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=twinserve_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=twinserve_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'GetModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModel,
+                    request_deserializer=twinserve_dot_v1_dot_inference__pb2.GetModelRequest.FromString,
+                    response_serializer=twinserve_dot_v1_dot_inference__pb2.GetModelResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'twinserve.v1.InferenceService', rpc_method_handlers)
@@ -71,8 +124,9 @@ def add_InferenceServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
     """Generates text. A bad request ends with INVALID_ARGUMENT, naming the field, before any response.
-    An unknown model is NOT_FOUND, and a lost worker is UNAVAILABLE. Cancelling a call, or passing
-    its deadline, frees the request at once.
+    An unknown model is NOT_FOUND, a missing key UNAUTHENTICATED, a full queue RESOURCE_EXHAUSTED,
+    and a request that no worker could serve UNAVAILABLE. Cancelling a call, or passing its
+    deadline, frees the request at once.
     """
 
     @staticmethod
@@ -106,5 +160,56 @@ class InferenceService(object):
         return grpc.experimental.unary_stream(request, target, '/twinserve.v1.InferenceService/Chat',
             twinserve_dot_v1_dot_inference__pb2.ChatRequest.SerializeToString,
             twinserve_dot_v1_dot_inference__pb2.ChatResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/twinserve.v1.InferenceService/Tokenize',
+            twinserve_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            twinserve_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/twinserve.v1.InferenceService/Detokenize',
+            twinserve_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            twinserve_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/twinserve.v1.InferenceService/GetModel',
+            twinserve_dot_v1_dot_inference__pb2.GetModelRequest.SerializeToString,
+            twinserve_dot_v1_dot_inference__pb2.GetModelResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -1,0 +1,57 @@
+"""Makes sure that a grammar is sound, and harmless, before a worker sees it."""
+
+import subprocess
+import sys
+import threading
+from functools import lru_cache
+
+from twinserve_common.grammar import GrammarVocabulary
+from twinserve_common.tokenizer.base import Tokenizer
+
+MAX_GRAMMAR_CHARACTERS = 1 << 20
+MAX_COMPILE_S = 3
+# llguidance overflows its stack on a long chain of $refs, and its time can be quadratic in a
+# grammar's size. A grammar this short can do neither, and a longer one is tried in a child process.
+_HARMLESS_CHARACTERS = 2 << 10
+_REMEMBERED_TRIALS = 64
+# With a fraction of a thread's usual stack, so that what passes here is safe in any thread.
+_TRIAL = f"""
+import resource, sys, threading, llguidance
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_CPU, ({MAX_COMPILE_S}, {MAX_COMPILE_S}))
+threading.stack_size(2 << 20)
+grammar = sys.stdin.buffer.read().decode()
+threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[grammar]).start()
+"""
+
+
+class GrammarChecker:
+    """Any thread may use it."""
+
+    def __init__(self, eos_ids: frozenset[int]) -> None:
+        self._eos_ids = eos_ids
+        self._vocabularies: dict[int, GrammarVocabulary] = {}
+        self._lock = threading.Lock()
+        self._survives_trial = lru_cache(_REMEMBERED_TRIALS)(_survives_trial)
+
+    def check(self, grammar: str, tokenizer: Tokenizer, vocab_size: int) -> None:
+        """Raises ValueError with the reason."""
+        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+            raise ValueError(f"its grammar is over {MAX_GRAMMAR_CHARACTERS} characters long")
+        if len(grammar) > _HARMLESS_CHARACTERS and not self._survives_trial(grammar):
+            raise ValueError(
+                f"is too complex: it nests too deeply, or takes over {MAX_COMPILE_S} s to compile"
+            )
+        with self._lock:
+            if vocab_size not in self._vocabularies:
+                vocabulary = GrammarVocabulary(tokenizer, vocab_size, self._eos_ids)
+                self._vocabularies[vocab_size] = vocabulary
+        self._vocabularies[vocab_size].compile(grammar)
+
+
+def _survives_trial(grammar: str) -> bool:
+    command = [sys.executable, "-P", "-c", _TRIAL]
+    trial = subprocess.run(command, input=grammar.encode(), capture_output=True)
+    if trial.returncode > 0:  # A grammar can end it only by a signal.
+        raise RuntimeError(f"cannot try a grammar: {trial.stderr.decode(errors='replace')}")
+    return trial.returncode == 0
