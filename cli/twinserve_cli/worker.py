@@ -15,17 +15,16 @@ from typing import Any
 import grpc
 
 from twinserve.v1 import worker_pb2_grpc
-from twinserve_cli.embedded import embed_tiers
 from twinserve_cli.membership import advertised_address, hold_lease
 from twinserve_cli.rank import Started
 from twinserve_cli.stopping import run_until_stopped
+from twinserve_cli.tiers import embed_tiers, rehearse
 from twinserve_common.errors import StartupError
 from twinserve_common.rpc import RequireWorkerId, add_health_and_reflection, new_server
 from twinserve_common.security import ClusterCredentials
 from twinserve_common.settings import WorkerEndpoint, WorkerSettings
 from twinserve_common.tasks import first_of
 from twinserve_decode.grammars import GrammarCompiler
-from twinserve_decode.runner import DecodeRunner
 from twinserve_decode.servicer import DecodeServicer
 from twinserve_decode.tier import DecodeTier
 from twinserve_engine.health import WorkerHealth
@@ -61,8 +60,9 @@ async def run_worker(
         server, port = new_server(
             endpoint.host, endpoint.port, guards, credentials.server_tls, pings_clients=True
         )
-    rehearse = partial(_rehearse, role, settings)
-    loaded = load_model(settings, on_progress, rehearse, prefills=role != "decode")
+    loaded = load_model(
+        settings, on_progress, partial(rehearse, role, settings), prefills=role != "decode"
+    )
     engine = EngineLoop(loaded.after_step)
     tiers = _build_tiers(role, loaded, settings, engine)
     # A full collection would otherwise walk all of torch's objects in the middle of a stream.
@@ -154,13 +154,6 @@ class _Leader:
         self._engine.run(self._tiers)
         if self._loaded.world.topology.size > 1:
             self._loaded.world.dismiss()
-
-
-def _rehearse(role: str, settings: WorkerSettings, loaded: LoadedModel) -> None:
-    if role != "decode":
-        PrefillTier(loaded, settings)
-    if role != "prefill":
-        DecodeRunner(loaded, largest_graph=0)
 
 
 def _build_tiers(

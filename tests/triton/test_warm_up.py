@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from twinserve_cli.tiers import rehearse
+
 pytest.importorskip("psutil")
 
 from benchmarks.gpu.models import write_config
@@ -68,18 +70,17 @@ def test_no_request_needs_a_kernel_that_start_up_did_not_compile(tmp_path, model
 
 
 def test_the_pool_takes_the_memory_that_the_rehearsal_leaves(tmp_path):
-    from twinserve_cli.worker import _rehearse
 
     write_config("ling-3.0-tiny", tmp_path, layers=4)
     device = MetaGpu()
     sizes = {"max_running_requests": 4, "chunked_prefill_size": 2}
     settings = WorkerSettings(str(tmp_path), load_format="dummy", **sizes)
 
-    def rehearse(scratch):
-        _rehearse("embedded", settings, scratch)
+    def watched_rehearsal(scratch):
+        rehearse("embedded", settings, scratch)
         device.held = device.free_memory() - 10**8
 
-    loaded = load_model(settings, rehearse=rehearse, device=device)
+    loaded = load_model(settings, rehearse=watched_rehearsal, device=device)
     layout, capacity = loaded.pool.layout, loaded.capacity
     page_bytes = PAGE_SIZE * layout.token_bytes
     pool_bytes = (capacity.slots + 1) * layout.slot_bytes + (capacity.pages + 1) * page_bytes

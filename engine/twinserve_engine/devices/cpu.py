@@ -44,10 +44,11 @@ class CpuDevice:
 
     def free_memory(self) -> int:
         free = psutil.virtual_memory().available
-        # In a container, the limit is the cgroup's. Without one the file is absent or says "max".
-        with suppress(OSError, ValueError):
-            limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-            free = min(free, limit - self.memory_held())
+        # A container's limit, under cgroup v2 or v1. With none, the file is absent, huge or "max".
+        for name in "memory.max", "memory/memory.limit_in_bytes":
+            with suppress(OSError, ValueError):
+                limit = int(Path("/sys/fs/cgroup", name).read_text())
+                free = min(free, limit - self.memory_held())
         return free
 
     def memory_held(self) -> int:

@@ -64,7 +64,7 @@ def convolve(
             inputs, in_batch, history, in_history, step + (tap + 1 - TAPS), column, mask,
             STRIDE, WIDTH, TAPS,
         )  # fmt: skip
-        xs += (x,)
+        xs += (x,)  # type: ignore[assignment]
     total = tl.zeros(mask.shape, tl.float32)
     for tap in tl.static_range(TAPS):
         total += xs[tap] * tl.load(weight + tap * 3 * WIDTH + column, is_column, other=0.0)
