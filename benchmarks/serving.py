@@ -13,10 +13,10 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-from load_client import Completion, LoadClient, LoadError, connect
+from twinserve_cli.clients.connection import Client, connect
+from twinserve_cli.clients.errors import ClientError
+from twinserve_cli.clients.load import Completion, generate, random_completion
 
-# Ordinary tokens in common vocabularies, whose special tokens sit at one end or the other.
-PROMPT_TOKEN_IDS = range(1_000, 30_000)
 LONG_PROMPT_TOKENS = 2_048
 POLL_SECONDS = 0.02
 
@@ -26,7 +26,7 @@ class Workload:
     name: str
     description: str
     unit: str
-    measure: Callable[[LoadClient, random.Random], Awaitable[float]]
+    measure: Callable[[Client, random.Random], Awaitable[float]]
     lower_is_better: bool = False
 
 
@@ -39,54 +39,50 @@ class Result:
     ratio_to_best_peer: float | None
 
 
-def random_completion(rng: random.Random, num_prompt_tokens: int, max_tokens: int) -> Completion:
-    return Completion(rng.choices(PROMPT_TOKEN_IDS, k=num_prompt_tokens), max_tokens)
-
-
 @asynccontextmanager
-async def streaming(client: LoadClient, completions: list[Completion]) -> AsyncIterator[None]:
+async def streaming(client: Client, completions: list[Completion]) -> AsyncIterator[None]:
     """Stream in the background. A failure interrupts the body; leaving disconnects what is left."""
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(client.stream(completion)) for completion in completions]
+            tasks = [group.create_task(generate(client, completion)) for completion in completions]
             yield
             for task in tasks:
                 task.cancel()
-    except* LoadError as errors:
+    except* ClientError as errors:
         raise errors.exceptions[0] from None
 
 
-async def measure_decode(client: LoadClient, rng: random.Random) -> float:
+async def measure_decode(client: Client, rng: random.Random) -> float:
     completion = random_completion(rng, num_prompt_tokens=64, max_tokens=128)
-    await client.stream(completion)
+    await generate(client, completion)
     if len(completion.chunk_times) < 2:
-        raise LoadError(f"{client.url}: the reply came in one chunk, so decode cannot be timed")
+        raise ClientError(f"{client.url}: the reply came in one chunk, so decode cannot be timed")
     # The first token belongs to prefill.
     decode_seconds = completion.chunk_times[-1] - completion.chunk_times[0]
     return (completion.num_output_tokens - 1) / decode_seconds
 
 
-async def measure_prefill(client: LoadClient, rng: random.Random) -> float:
+async def measure_prefill(client: Client, rng: random.Random) -> float:
     completion = random_completion(rng, LONG_PROMPT_TOKENS, max_tokens=1)
-    await client.stream(completion)
+    await generate(client, completion)
     return LONG_PROMPT_TOKENS / (completion.chunk_times[0] - completion.sent_at)
 
 
 async def measure_throughput(
-    client: LoadClient,
+    client: Client,
     rng: random.Random,
     num_clients: int,
     num_prompt_tokens: int,
     max_tokens: int,
 ) -> float:
     batch = [random_completion(rng, num_prompt_tokens, max_tokens) for _ in range(num_clients)]
-    await asyncio.gather(*map(client.stream, batch))
+    await asyncio.gather(*(generate(client, completion) for completion in batch))
     started_at = min(completion.sent_at for completion in batch)
     ended_at = max(completion.chunk_times[-1] for completion in batch)
     return sum(completion.num_output_tokens for completion in batch) / (ended_at - started_at)
 
 
-async def measure_stall(client: LoadClient, rng: random.Random) -> float:
+async def measure_stall(client: Client, rng: random.Random) -> float:
     # A decode step for every token of the long prompt outlasts its prefill at any chunk size
     # above one. The streams are cut off once they have been seen to survive it.
     streams = [random_completion(rng, 32, max_tokens=LONG_PROMPT_TOKENS) for _ in range(4)]
@@ -98,15 +94,15 @@ async def measure_stall(client: LoadClient, rng: random.Random) -> float:
             if all(len(s.chunk_times) >= n for s, n in zip(streams, targets, strict=True)):
                 return
             await asyncio.sleep(POLL_SECONDS)
-        raise LoadError(f"{client.url}: a stream ended before the stall could be measured")
+        raise ClientError(f"{client.url}: a stream ended before the stall could be measured")
 
     async with streaming(client, streams):
         await wait_for_more_chunks(8)
-        await client.stream(long_prompt)
+        await generate(client, long_prompt)
         await wait_for_more_chunks(2)
 
     # Give the server a few steps to drop the streams, so it is idle during the next one's turn.
-    await client.stream(random_completion(rng, num_prompt_tokens=8, max_tokens=16))
+    await generate(client, random_completion(rng, num_prompt_tokens=8, max_tokens=16))
 
     return max(
         later - earlier
@@ -141,13 +137,13 @@ WORKLOADS = [
 ]
 
 
-async def warm_up(client: LoadClient, rng: random.Random) -> None:
+async def warm_up(client: Client, rng: random.Random) -> None:
     for num_clients in (1, 4):
         await measure_throughput(client, rng, num_clients, num_prompt_tokens=32, max_tokens=8)
 
 
 async def run_workload(
-    workload: Workload, clients: list[LoadClient], num_repeats: int, seed: int
+    workload: Workload, clients: list[Client], num_repeats: int, seed: int
 ) -> Result:
     runs: list[list[float]] = [[] for _ in clients]
     for repeat in range(num_repeats):
@@ -235,7 +231,7 @@ def main() -> None:
     log(f"seed {arguments.seed}")
     try:
         results = asyncio.run(run_benchmark(urls, workloads, arguments.repeat, arguments.seed))
-    except LoadError as error:
+    except ClientError as error:
         sys.exit(f"benchmark failed: {error}")
 
     print(format_table(urls, results))

@@ -9,17 +9,19 @@ import typer
 import uvloop
 
 from twinserve_cli import options
+from twinserve_cli.clients import commands
 from twinserve_cli.options import ROLES, Flags, gateway_settings, takes, worker_settings
 from twinserve_common.errors import StartupError
 from twinserve_common.settings import WorkerEndpoint
 
 app = typer.Typer(
     help="Serve language models with prefill and decode on separate tiers. "
-    "Every flag is also a variable: --tp-size is TWINSERVE_TP_SIZE.",
+    "Every flag of a server is also a variable: --tp-size is TWINSERVE_TP_SIZE.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(commands.app)
 _SHARED = options.DRAIN, options.EXPOSURE, options.CLUSTER_SECURITY, options.SOURCE
 _GATEWAY = options.GATEWAY, options.ACCESS
 _WORKER = options.MODEL, options.CAPACITY, options.PARALLELISM, options.RANKS

@@ -80,11 +80,11 @@ class GrammarWriter:
             raise ValueError("a schema's `required` must be a list of strings")
         listed = properties(schema)
         arguments = []
-        for key, each in (listed | {key: {} for key in required if key not in listed}).items():
+        for key in dict.fromkeys([*listed, *required]):
+            value = self._tagged_value(listed.get(key, {}), schema)
             arguments.append(
                 f"({_NEWLINES} {self._text(KEY_OPEN + key + KEY_CLOSE)} {_NEWLINES} "
-                f"{self._text(VALUE_OPEN)} {self._tagged_value(each, schema)})"
-                + ("" if key in required else "?")
+                f"{self._text(VALUE_OPEN)} {value})" + ("" if key in required else "?")
             )
         return " ".join([*arguments, _NEWLINES])
 
