@@ -135,6 +135,7 @@ CAPACITY = _group(
     _count("max_total_tokens", "Tokens in each worker's KV cache."),
     Flag("mem_fraction_static", float, "The share of free memory to use.", 0.01, 1),
     _count("cuda_graph_max_bs", "The largest decode batch to capture."),
+    _count("cpu_threads", "Kernel threads in each rank, on a CPU."),
     Flag("disable_prefix_cache", bool, "Compute every prompt in full."),
     Flag("stall_timeout", float, "Seconds in one step before a worker counts as stalled.", 1),
     Flag("kv_transport", Literal["grpc", "nixl"], "How a cache goes from prefill to decode."),

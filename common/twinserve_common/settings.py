@@ -72,6 +72,7 @@ class WorkerSettings:
     max_total_tokens: int | None = None
     mem_fraction_static: float | None = None
     cuda_graph_max_bs: int | None = None
+    cpu_threads: int | None = None
     disable_prefix_cache: bool = False
     kv_transport: str = "grpc"
     cluster: ClusterSecurity = ClusterSecurity()

@@ -49,6 +49,7 @@ class _Job:
     computed: int
     # The numbers of pages after which the state has a snapshot, or is to get one.
     snapshots: set[int]
+    sent: int = 0
 
     @property
     def remaining(self) -> int:
@@ -140,6 +141,9 @@ class PrefillScheduler:
         self._admit()
         ready = defaultdict(list)
         for job in self._running.values():
+            # A cached prefix goes chunk by chunk too, which bounds the memory that it is staged in.
+            while job.sent < job.computed and job.receiver.has_room():
+                self._send(job, min(job.computed, job.sent + self._chunk_tokens))
             if job.receiver.has_room():
                 ready[job.lease.replica].append(job)
         return [chunk for jobs in ready.values() for chunk in self._share_step(jobs, work_limit)]
@@ -178,12 +182,16 @@ class PrefillScheduler:
             self._cache.add_pages(job.lease, digests, filled)
             if not partial and pages in job.snapshots:
                 self._cache.add_snapshot(job.lease, digests[pages - 1])
-            job.receiver.send(job.lease, chunk.start, chunk.end)
+            self._send(job, chunk.end)
             if not job.remaining:
                 del self._running[chunk.request_id]
                 self._release(job)
                 completed.append(job.prompt)
         return completed
+
+    def _send(self, job: _Job, end: int) -> None:
+        job.receiver.send(job.lease, job.sent, end)
+        job.sent = end
 
     def _next_cut(self, job: _Job) -> int:
         cuts = (pages * self._page_size for pages in job.snapshots)
@@ -255,8 +263,6 @@ class PrefillScheduler:
             lease = allocator.share(lease, ROLE)
         cached = prompt.cached_tokens = match.usable * self._page_size
         self._running[request_id] = _Job(request_id, prompt, receiver, lease, cached, snapshots)
-        if cached:
-            receiver.send(lease, 0, cached)
 
 
 def _shared_pages(first: Sequence[bytes], second: Sequence[bytes]) -> int:

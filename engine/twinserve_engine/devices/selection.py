@@ -29,6 +29,5 @@ def open_device(settings: WorkerSettings, weight_dtype: torch.dtype) -> Device:
     from twinserve_kernels.cpu.target import usable_cores
 
     # Workers take turns on the cores, but the ranks of one worker all run at once.
-    return CpuDevice(
-        CpuKernels(max(1, usable_cores() // local_ranks)), sharers=settings.local_count
-    )
+    threads = settings.cpu_threads or max(1, usable_cores() // local_ranks)
+    return CpuDevice(CpuKernels(threads), sharers=settings.local_count)
