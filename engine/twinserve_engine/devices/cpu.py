@@ -64,7 +64,7 @@ class CpuDevice:
         return torch.from_numpy(array).to(self.kernels.device)
 
     def stage(self, data: bytes | memoryview) -> Tensor:
-        return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
     def upload_staged(self, staged: Tensor) -> Tensor:
         return staged
