@@ -34,7 +34,7 @@ class _Agent:
             import nixl
         except ImportError as error:
             raise StartupError(
-                f"--kv-transport nixl needs `pip install 'twinserve[nixl]'`: {error}"
+                f"--kv-transport nixl needs the nixl extra, `pip install '.[nixl]'`: {error}"
             ) from error
         # The bindings' exceptions have no base class of their own.
         self._errors: tuple[type[Exception], ...] = (RuntimeError,)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -100,11 +101,12 @@ class CpuKernels:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def read_kv(self, cache: Tensor, cache_rows: Tensor) -> Tensor:
-        by_head = cache.transpose(1, 2)
-        return by_head[:, :, cache_rows // PAGE_SIZE, cache_rows % PAGE_SIZE].contiguous()
+        vectors, index = _kv_vectors(cache, cache_rows)
+        return torch.from_numpy(vectors.take(index, axis=1))
 
     def write_kv(self, cache: Tensor, cache_rows: Tensor, values: Tensor) -> None:
-        cache.transpose(1, 2)[:, :, cache_rows // PAGE_SIZE, cache_rows % PAGE_SIZE] = values
+        vectors, index = _kv_vectors(cache, cache_rows)
+        vectors[:, index] = values.numpy()
 
     # A forward pass
 
@@ -294,3 +296,14 @@ def _paged(cache: Tensor, batch: Batch) -> kv_cache.PagedCache:
     return kv_cache.PagedCache(
         cache, heads, width, table, table.stride(0), batch.row_slots, batch.positions
     )
+
+
+def _kv_vectors(cache: Tensor, cache_rows: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """The cache as [layer, vector, channel], and each [head, token]'s vector.
+
+    NumPy copies a vector at a time, where torch's indexing copies an element at a time.
+    """
+    layers, pages, heads, _, width = cache.shape
+    page, offset = np.divmod(cache_rows.numpy().astype(np.intp), PAGE_SIZE)
+    index = (page * heads + np.arange(heads)[:, None]) * PAGE_SIZE + offset
+    return cache.view(layers, pages * heads * PAGE_SIZE, width).numpy(), index
