@@ -2,11 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
-
-import grpc
 
 from twinserve.v1.worker_pb2 import DescribeResponse
 from twinserve_common.security import ClusterCredentials
@@ -52,15 +49,13 @@ class WorkerPool:
 
     async def describe(self) -> dict[Worker, DescribeResponse]:
         """A fresh report from each worker that answers."""
-        reports = {}
-
-        async def ask(worker: Worker) -> None:
-            with suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
-                reports[worker] = await worker.describe(_DESCRIBE_TIMEOUT_S)
-
         workers = [worker for worker in self._workers.values() if worker.answers]
-        await asyncio.gather(*map(ask, workers))
-        return {worker: reports[worker] for worker in workers if worker in reports}
+        # The removal of a worker cancels its call, which must not cancel the caller.
+        replies = await asyncio.gather(
+            *(worker.describe(_DESCRIBE_TIMEOUT_S) for worker in workers), return_exceptions=True
+        )
+        reports = zip(workers, replies, strict=True)
+        return {worker: reply for worker, reply in reports if isinstance(reply, DescribeResponse)}
 
     async def limits(self) -> ModelLimits:
         """Waits until a request can be served."""

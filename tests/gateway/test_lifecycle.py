@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -7,10 +8,11 @@ import grpc
 import pytest
 
 from tests.gateway.scripted_worker import ScriptedWorker
-from tests.gateway.stack import MODEL, Stack, events, eventually
+from tests.gateway.stack import MODEL, PATIENCE_S, Stack, events, eventually
 from tests.gateway.vocabularies import write_sentencepiece
 from twinserve.v1.inference_pb2 import GenerateRequest
 from twinserve_common.errors import StartupError
+from twinserve_gateway.prompts import build_prompt
 
 
 def test_with_no_workers_the_model_is_listed_and_requests_wait(bare_model):
@@ -32,6 +34,23 @@ def test_the_wait_for_a_missing_tier_ends_in_503(bare_model):
         response = stack.complete(stream=True)
         assert (response.status_code, response.headers["retry-after"]) == (503, "1")
         assert "there is no prefill worker; waited 0.1 s" in response.text
+
+
+def test_probes_are_answered_while_a_long_prompt_is_tokenised(stack, monkeypatch):
+    started, release = threading.Event(), threading.Event()
+
+    def slow_build(*arguments):
+        started.set()
+        assert release.wait(PATIENCE_S)
+        return build_prompt(*arguments)
+
+    monkeypatch.setattr("twinserve_gateway.core.build_prompt", slow_build)
+    with ThreadPoolExecutor() as clients:
+        reply = clients.submit(stack.complete, prompt="word " * 10**6)
+        assert started.wait(PATIENCE_S)
+        assert stack.http.get("/health").status_code == 200 and stack.queued() == 1
+        release.set()
+        assert reply.result().status_code == 400
 
 
 def test_a_burst_fills_the_queue_and_the_rest_get_429(bare_model):

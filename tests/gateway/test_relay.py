@@ -9,6 +9,7 @@ import pytest
 
 from tests.gateway.scripted_worker import ScriptedWorker
 from tests.gateway.stack import Stack, events, eventually
+from twinserve.v1.inference_pb2 import GenerateRequest
 from twinserve.v1.worker_pb2 import DescribeResponse
 from twinserve_gateway.attempt import MAX_UNREAD_TOKENS
 
@@ -21,6 +22,13 @@ def test_prefill_gets_every_token_but_the_last(split):
     (run,), (add,) = prefill.runs, decode.adds
     assert (run.token_ids, add.token_ids, add.prompt_length) == ([5, 6], [5, 6, 7], 3)
     assert (add.request_id, add.prefill_address) == (run.request_id, prefill.address)
+
+
+def test_messages_past_grpcs_default_limit_arrive(bare_model):
+    with Stack(bare_model, worker := ScriptedWorker(context_length=2 * 10**6)) as stack:
+        request = GenerateRequest(prompt_token_ids=[40000] * 1_500_000)
+        assert list(stack.grpc.Generate(request))[-1].usage.completion_tokens == 16
+    assert worker.adds[0].ByteSize() > 4 << 20
 
 
 def test_one_token_needs_no_prefill(stack):

@@ -4,6 +4,8 @@ import json
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -48,6 +50,27 @@ def test_no_process_outlives_the_launcher(tiny, how):
         server.process.send_signal(how)
         assert server.process.wait(30) == (0 if how == signal.SIGINT else -how)
         wait_until(lambda: all(map(is_gone, children)))
+
+
+def test_a_dead_worker_comes_back_as_it_was_and_sigterm_waits_for_the_reply(editable):
+    _, folder = editable("kimi_linear")
+    edit_config(folder, max_position_embeddings=10**6)  # So that free memory decides the pool.
+
+    def decode():
+        return next(worker for worker in server.workers() if worker["role"] == "decode")
+
+    with serve(folder, "--mem-fraction-static", 0.2) as server, ThreadPoolExecutor() as clients:
+        ask = partial(server.complete, [3, 4, 5], 400, temperature=1, seed=1)
+        expected, before = ask(), decode()
+        reply = clients.submit(ask)
+        wait_until(lambda: decode()["pages_in_use"] > 1)
+        psutil.Process(before["pid"]).kill()
+        assert reply.result() == expected
+        assert (after := decode())["pid"] != before["pid"] and after["pages"] == before["pages"]
+        reply = clients.submit(ask)
+        wait_until(lambda: decode()["running"])
+        server.process.terminate()
+        assert reply.result() == expected and server.process.wait(30) == 0
 
 
 def test_an_unsupported_model_is_one_line(editable):

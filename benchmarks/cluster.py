@@ -1,0 +1,167 @@
+"""Measures a local cluster's recovery, its memory over many requests, and its prefix cache.
+
+python -m benchmarks.cluster resume|overload|memory|prefix
+"""
+
+import argparse
+import asyncio
+import random
+import statistics
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+
+from benchmarks.chaos import ask
+from benchmarks.load_client import Completion, LoadClient, LoadError, connect
+from benchmarks.local_cluster import LocalCluster, wait_until, write_tiny_hybrid
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_TINY_TOKENS = range(3, 251)
+
+
+@contextmanager
+def running(
+    *roles: str, model: str | None = None, flags: tuple = (), gateway_flags: tuple = ()
+) -> Iterator[LocalCluster]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        LocalCluster(model or write_tiny_hybrid(Path(folder, "model")), Path(folder)) as cluster,
+    ):
+        cluster.add("gateway", *gateway_flags)
+        cluster.wait_until_serving(*[cluster.add(role, *flags) for role in roles])
+        yield cluster
+
+
+async def resume() -> None:
+    """The longest silence that a client sees, which includes the recompute."""
+    rng = random.Random(0)
+    with running("prefill", "prefill", "decode", "decode") as cluster:
+        async with connect(cluster.url) as client:
+            for fault in "freeze", "kill":
+                for role, workers in cluster.workers.items():
+                    prompt_tokens, new_tokens = (2000, 8) if role == "prefill" else (100, 1900)
+                    completion = Completion(rng.choices(_TINY_TOKENS, k=prompt_tokens), new_tokens)
+                    stream = asyncio.create_task(client.stream(completion))
+                    while not (busy := [w for w in workers if cluster.load_of(w).get("running")]):
+                        await asyncio.sleep(0.01)
+                    struck_at = time.perf_counter()
+                    getattr(busy[0], fault)()
+                    await stream
+                    times = [struck_at, *(t for t in completion.chunk_times if t > struck_at)]
+                    print(f"{fault} {role}: {max(b - a for a, b in pairwise(times)):.2f} s")
+                    if fault == "freeze":
+                        busy[0].thaw()
+                        cluster.wait_until_serving(*workers)
+            completion = Completion(rng.choices(_TINY_TOKENS, k=2000), 1)
+            await client.stream(completion)
+            print(f"computing 2,000 tokens: {completion.chunk_times[0] - completion.sent_at:.2f} s")
+
+
+async def overload(client_timeout: float | None, max_queued: int | None) -> None:
+    """A minute of arrivals at five times capacity, and then one request at a time."""
+    rng, outcomes = random.Random(0), Counter[str]()
+
+    async def send(client: LoadClient, timeout: float | None = None) -> float:
+        started = time.perf_counter()
+        try:
+            async with asyncio.timeout(timeout):
+                await client.stream(Completion(rng.choices(_TINY_TOKENS, k=200), 50))
+            outcomes["served"] += 1
+            return time.perf_counter() - started
+        except TimeoutError:
+            outcomes["timed out"] += 1
+        except LoadError as error:
+            if "HTTP 429" not in str(error):
+                raise
+            outcomes["429"] += 1
+        return float("inf")
+
+    queue = ("--max-queued-requests", max_queued) if max_queued else ()
+    with running("prefill", "decode", gateway_flags=queue) as cluster:
+        async with connect(cluster.url) as client:
+            normal = statistics.median([await send(client) for _ in range(9)])
+            started = time.perf_counter()
+            await asyncio.gather(*(send(client) for _ in range(128)))
+            capacity = 128 / (time.perf_counter() - started)
+            print(f"alone: {normal * 1000:.0f} ms; capacity: {capacity:.0f} requests/s")
+            outcomes.clear()
+            async with asyncio.TaskGroup() as flood:
+                started = time.perf_counter()
+                for index in range(int(60 * 5 * capacity)):
+                    await asyncio.sleep(started + index / (5 * capacity) - time.perf_counter())
+                    flood.create_task(send(client, client_timeout))
+                ended, during = time.perf_counter(), dict(outcomes)
+                while (latency := await send(client)) > 2 * normal:
+                    await asyncio.sleep(0.1)
+                recovery = time.perf_counter() - latency - ended
+            print(f"in {ended - started:.0f} s: {during}")
+            print(f"latency within twice normal after {recovery:.1f} s")
+
+
+def memory(requests: int) -> None:
+    """Every prompt is new, so the prefix cache keeps turning over."""
+
+    def send(index: int) -> None:
+        prompt = random.Random(index).choices(_TINY_TOKENS, k=66)
+        body = {"prompt": prompt, "max_tokens": 2, "logprobs": 0, "stream": index % 2 == 0}
+        ask(cluster.http, body)
+
+    with (
+        running("prefill", "decode", flags=("--max-total-tokens", 8192)) as cluster,
+        ThreadPoolExecutor(32) as clients,
+    ):
+        members, step = (
+            [cluster.gateway, *cluster.workers["prefill"], *cluster.workers["decode"]],
+            requests // 10,
+        )
+        print("requests, then resident MB of the gateway, prefill and decode")
+        for start in range(0, requests, step):
+            list(clients.map(send, range(start, start + step)))
+            sizes = (psutil.Process(m.process.pid).memory_info().rss / 1e6 for m in members)
+            print(start + step, *(f"{size:.1f}" for size in sizes), flush=True)
+        wait_until(cluster.is_idle)
+
+
+async def prefix() -> None:
+    """Two questions of 16 tokens on one prefix of 2,048."""
+    rng = random.Random(0)
+    with running("prefill", "decode", model=GRANITE) as cluster:
+        async with connect(cluster.url) as client:
+            await client.stream(Completion([1000] * 20, 2))
+            for _ in range(3):
+                shared, seconds = rng.choices(range(1000, 30000), k=2048), []
+                for _ in range(2):
+                    completion = Completion(shared + rng.choices(range(1000, 30000), k=16), 1)
+                    await client.stream(completion)
+                    seconds.append(completion.chunk_times[0] - completion.sent_at)
+                first, second = seconds
+                print(f"first: {first:.2f} s; second: {second:.3f} s; {first / second:.0f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measurement", choices=["resume", "overload", "memory", "prefix"])
+    parser.add_argument("--client-timeout", type=float, help="overload: seconds until they leave")
+    parser.add_argument("--max-queued-requests", type=int, help="overload: for the gateway")
+    parser.add_argument("--requests", type=int, default=20000, help="memory")
+    arguments = parser.parse_args()
+    match arguments.measurement:
+        case "resume":
+            asyncio.run(resume())
+        case "overload":
+            asyncio.run(overload(arguments.client_timeout, arguments.max_queued_requests))
+        case "memory":
+            memory(arguments.requests)
+        case "prefix":
+            asyncio.run(prefix())
+
+
+if __name__ == "__main__":
+    main()
