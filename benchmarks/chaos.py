@@ -112,7 +112,8 @@ def run_chaos(
     def disturb(part: str, victims: Sequence[Member], faults: Sequence[str]) -> None:
         rng = random.Random(f"{seed} {part}")
         for fault in rounds(faults, rng):
-            time.sleep(rng.uniform(0.5, 1.5))
+            # Restarted workers need Redis to be up now and then.
+            time.sleep(rng.uniform(0.5, 1.5) * (5 if part == "redis" else 1))
             _inflict(cluster, rng.choice(victims), fault)
             with lock:
                 outcome.faults[f"{part} {fault}"] += 1

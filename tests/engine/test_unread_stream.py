@@ -23,7 +23,9 @@ def test_decode_drops_the_requests_of_a_gateway_that_stops_reading(tiny, monkeyp
         await asyncio.Future()
 
     async def most_pages_in_use():
-        decode = servicer.DecodeServicer(local.loaded, engine, local.decode.scheduler)
+        decode = servicer.DecodeServicer(
+            local.loaded, engine, local.decode.scheduler, grammars=None
+        )
         call, pages = asyncio.create_task(decode.Generate(commands(), FullWindow())), []
         for _ in range(100):
             engine.turn([local.decode])

@@ -12,7 +12,7 @@ from tests.gateway.stack import MODEL, PATIENCE_S, Stack, events, eventually
 from tests.gateway.vocabularies import write_sentencepiece
 from twinserve.v1.inference_pb2 import GenerateRequest
 from twinserve_common.errors import StartupError
-from twinserve_gateway.prompts import build_prompt
+from twinserve_gateway.planner import Planner
 
 
 def test_with_no_workers_the_model_is_listed_and_requests_wait(bare_model):
@@ -37,14 +37,14 @@ def test_the_wait_for_a_missing_tier_ends_in_503(bare_model):
 
 
 def test_probes_are_answered_while_a_long_prompt_is_tokenised(stack, monkeypatch):
-    started, release = threading.Event(), threading.Event()
+    started, release, plan = threading.Event(), threading.Event(), Planner.plan
 
-    def slow_build(*arguments):
+    def slow_plan(*arguments):
         started.set()
         assert release.wait(PATIENCE_S)
-        return build_prompt(*arguments)
+        return plan(*arguments)
 
-    monkeypatch.setattr("twinserve_gateway.core.build_prompt", slow_build)
+    monkeypatch.setattr(Planner, "plan", slow_plan)
     with ThreadPoolExecutor() as clients:
         reply = clients.submit(stack.complete, prompt="word " * 10**6)
         assert started.wait(PATIENCE_S)
