@@ -55,7 +55,7 @@ class Reference:
     @torch.no_grad()
     def _choose(self, tokens: list[int], cache: transformers.Cache, count: int) -> list[int]:
         """Adds the tokens to the cache, and returns the greedy choice after the last `count`."""
-        output = self._model(torch.tensor([tokens]), past_key_values=cache, logits_to_keep=count)
+        output = self._model(torch.tensor([tokens]), cache=cache, logits_to_keep=count)
         return output.logits[0].argmax(-1).tolist()
 
     def _text(self, tokens: list[int]) -> str:

@@ -121,7 +121,10 @@ def make_tokenizer(folder, name, *, special=True):
         EOS + index: {"content": token, "special": special or index == 0}
         for index, token in enumerate(["[EOS]", "<think>", "</think>", *FAMILIES[name].tokens])
     }
-    config = {"added_tokens_decoder": added, "chat_template": FAMILIES[name].template}
+    config = {
+        "added_tokens_decoder": added,
+        "chat_template": f"{FAMILIES[name].template} tool_calls",
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return load_tokenizer(folder)
 

@@ -23,6 +23,7 @@ class ChatFormat:
         self._syntax = next(fitting, None)
         self.calls_tools = self._syntax is not None
         self._lists_tools = _READS_TOOLS.search(template) is not None
+        self._shows_calls = re.search(r"\btool_calls\b", template) is not None
         # DeepSeek's first templates show a turn's calls only if its content is null.
         self._calls_replace_content = "['content'] is none" in template and (
             "'tool_calls' in message" not in template
@@ -74,7 +75,7 @@ class ChatFormat:
         adapted = [history.plain_message(message) for message in messages]
         if self._syntax is None:
             return adapted
-        adapted = history.adapt_calls(self._syntax, adapted)
+        adapted = history.adapt_calls(self._syntax, adapted, in_content=not self._shows_calls)
         if self._calls_replace_content:
             adapted = [m | {"content": None} if "tool_calls" in m else m for m in adapted]
         if tools and not self._lists_tools:

@@ -44,11 +44,9 @@ class GrammarWriter:
         return "\n".join([f"start: {reasoning} ({' | '.join(answers)})", *rules])
 
     def content(self, body: str) -> str:
-        """From a Lark rule body. A JSON schema's own `x-guidance` options are kept."""
+        """From a Lark rule body."""
         if body.startswith("%json"):
-            schema = json.loads(body.removeprefix("%json"))
-            if not (isinstance(schema, dict) and "x-guidance" in schema):
-                return self._json(schema)
+            return self._json(json.loads(body.removeprefix("%json")))
         return self._rule(body)
 
     def calls(self, syntax: CallSyntax, schemas: Mapping[str, Schema], *, parallel: bool) -> str:

@@ -20,8 +20,10 @@ def plain_message(message: Mapping[str, Any]) -> Message:
     return {"content": ""} | plain
 
 
-def adapt_calls(syntax: CallSyntax, messages: Iterable[Message]) -> list[Message]:
-    """Raises ValueError for an earlier call whose arguments are not a JSON object."""
+def adapt_calls(
+    syntax: CallSyntax, messages: Iterable[Message], *, in_content: bool
+) -> list[Message]:
+    """`in_content` writes the calls out as text, for a template that ignores `tool_calls`."""
     adapted: list[Message] = []
     new_ids: dict[str, str] = {}
     call_count = 0
@@ -39,7 +41,7 @@ def adapt_calls(syntax: CallSyntax, messages: Iterable[Message]) -> list[Message
                 call_count += 1
         if not calls:
             adapted.append(message)
-        elif syntax.calls_in_content:
+        elif in_content:
             functions = (call["function"] for call in calls)
             written = syntax.write([(f["name"], _dump(f["arguments"])) for f in functions])
             adapted.append({"role": message["role"], "content": message["content"] + written})

@@ -51,7 +51,6 @@ class CallSyntax:
 
     # What the template wants of earlier calls.
     arguments_as_text: bool = False
-    calls_in_content: bool = False
     numbered_ids: bool = False
     result_role: str = "tool"
 
@@ -109,7 +108,6 @@ GRANITE = CallSyntax(
     openers=("<|tool_call|>", "<tool_call>"),
     bare_opener="[",
     framing=("</tool_call>",),
-    calls_in_content=True,
     result_role="tool_response",
 )
 
