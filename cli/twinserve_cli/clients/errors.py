@@ -12,4 +12,4 @@ def needing_extra(purpose: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ClientError(f"{purpose} needs {error.name}: install twinserve[clients]") from error
+        raise ClientError(f"{purpose} needs {error.name}: pip install '.[clients]'") from error

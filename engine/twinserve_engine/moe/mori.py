@@ -37,7 +37,7 @@ def import_mori(device: str) -> Any:
         return importlib.import_module("mori")
     except (ImportError, OSError) as error:
         raise StartupError(
-            f"--moe-a2a-backend mori needs `pip install 'twinserve[mori]'`: {error}"
+            f"--moe-a2a-backend mori needs `pip install '.[mori]'`: {error}"
         ) from error
 
 
