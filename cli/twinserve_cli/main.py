@@ -95,6 +95,18 @@ def _redis_url(flags: Flags) -> str:
     return flags["redis"]
 
 
+@app.command()
+@takes(*_WORKER, options.TIER_PARALLELISM)
+def plan(flags: Flags) -> None:
+    """Print each tier's steps, bytes sent per token and memory per rank. Reads no weights.
+
+    It takes the worker flags of `serve`. --device cuda plans for GPUs on a machine with none.
+    """
+    from twinserve_cli.plan import describe_tiers
+
+    print(describe_tiers({role: worker_settings(flags, role) for role in ROLES}))
+
+
 def main() -> None:
     try:
         app()

@@ -12,6 +12,7 @@ from twinserve_decode.logit_edits import LogitEditor, gather_edits
 from twinserve_decode.scheduler import ROLE, Row
 from twinserve_decode.staging import Input, StagedStep
 from twinserve_engine.boundaries.forward import Forward
+from twinserve_engine.boundaries.fused import choose_fused_entries
 from twinserve_engine.boundaries.plan import Policy, Stack, choose_reduction, declare_stack
 from twinserve_engine.devices.interface import Marker
 from twinserve_engine.loading import LoadedModel
@@ -48,16 +49,19 @@ def bucket_sizes(largest: int) -> list[int]:
 
 
 class DecodeRunner:
-    def __init__(self, loaded: LoadedModel, largest_graph: int) -> None:
+    def __init__(self, loaded: LoadedModel, largest_graph: int, fuses: bool = False) -> None:
         """Buckets past `largest_graph` are launched kernel by kernel instead of captured."""
         self._loaded = loaded
         self._topology = topology = loaded.world.topology
         self._communicator = loaded.world.communicator(ROLE)
+        stack, policy = declare_boundaries(loaded.model.config, topology)
         self._forward = Forward(
-            *declare_boundaries(loaded.model.config, topology),
+            stack,
+            policy,
             loaded.model,
             loaded.pool.shard.layer_caches,
             self._communicator,
+            choose_fused_entries(stack, policy, loaded.model, self._communicator) if fuses else (),
         )
         slots, defaults = loaded.capacity.slots, loaded.device.defaults
         # Where a replica's ranks each own a slice of its rows, the slices must be equal.

@@ -16,7 +16,8 @@ _DEFAULT_LARGEST_GRAPH = 256
 class DecodeTier:
     def __init__(self, loaded: LoadedModel, settings: WorkerSettings, transport: Transport) -> None:
         self._allocator = loaded.pool.allocator
-        self._runner = DecodeRunner(loaded, settings.cuda_graph_max_bs or _DEFAULT_LARGEST_GRAPH)
+        largest_graph = settings.cuda_graph_max_bs or _DEFAULT_LARGEST_GRAPH
+        self._runner = DecodeRunner(loaded, largest_graph, settings.enable_fused_all_reduce)
         self.scheduler = DecodeScheduler(self._allocator, transport)
         self._finish_previous: Callable[[], None] = lambda: None
 

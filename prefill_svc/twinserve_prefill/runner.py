@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from twinserve_engine.boundaries.forward import Forward
+from twinserve_engine.boundaries.fused import choose_fused_entries
 from twinserve_engine.boundaries.plan import Policy, Stack, choose_reduction, declare_stack
 from twinserve_engine.boundaries.rows import StepRows
 from twinserve_engine.cache.allocator import Lease
@@ -29,13 +30,14 @@ def declare_boundaries(config: ModelConfig, topology: Topology) -> tuple[Stack, 
 
 
 class PrefillRunner:
-    def __init__(self, loaded: LoadedModel) -> None:
+    def __init__(self, loaded: LoadedModel, fuses: bool = False) -> None:
         self._loaded = loaded
         self._topology = loaded.world.topology
         config = loaded.model.config
         stack, policy = declare_boundaries(config, self._topology)
         self._communicator = communicator = loaded.world.communicator(ROLE)
-        parts = policy, loaded.model, loaded.pool.shard.layer_caches, communicator
+        fused = choose_fused_entries(stack, policy, loaded.model, communicator) if fuses else ()
+        parts = policy, loaded.model, loaded.pool.shard.layer_caches, communicator, fused
         self._forward = Forward(stack, *parts)
         self._forward_to_head = Forward(declare_stack(config, self._topology, True), *parts)
         self._compute_everywhere = loaded.world.share(ROLE, self._compute)

@@ -28,7 +28,7 @@ class PrefillTier:
         weights = config.active_weights(config.stages)
         self._work_model = WorkModel(weights / max(config.attention_products, 1))
         self._pacer = Pacer(device.defaults.shared_chunk_seconds)
-        self._runner = PrefillRunner(loaded)
+        self._runner = PrefillRunner(loaded, settings.enable_fused_all_reduce)
         chunk_tokens = settings.chunked_prefill_size or device.defaults.chunk_tokens
         page_bytes = PAGE_SIZE * max(loaded.pool.shard.layout.token_bytes, 1)
         most_pages = min(loaded.capacity.pages, device.defaults.prefix_cache_bytes / page_bytes)

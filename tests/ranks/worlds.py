@@ -6,7 +6,9 @@ import pkgutil
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -36,20 +38,26 @@ def run_world(size, function, *arguments):
         return json.loads(Path(folder, "result").read_text())
 
 
-def with_engine(folder, layout, scenario, **settings):
-    """Inside a world: rank 0 returns `scenario(engine)` while the other ranks follow."""
+def with_engine(folder, layout, scenario, while_serving=None, **settings):
+    """Inside a world: rank 0 returns `scenario(engine)` while the other ranks follow.
+
+    Every rank is inside the context manager `while_serving` meanwhile.
+    """
     size, rank = dist.get_world_size(), dist.get_rank()
     parallelism = Parallelism(tp_size=size, **layout)
     engine = LocalEngine(folder, parallelism=parallelism, rank=rank, local_count=size, **settings)
-    if rank:
-        return engine.loaded.world.follow()
-    result = scenario(engine)
+    with while_serving or nullcontext():
+        if rank:
+            return engine.loaded.world.follow()
+        result = scenario(engine)
     engine.loaded.world.dismiss()
     return result
 
 
 def _run_rank(folder, size, rank, call):
     torch.set_num_threads(1)
+    # Any collective that would pickle now fails.
+    mock.patch.multiple(dist.distributed_c10d, _pickler=None, _unpickler=None).start()
     dist.init_process_group("gloo", f"file://{folder}/ranks", world_size=int(size), rank=int(rank))
     name, arguments = json.loads(call)
     result = pkgutil.resolve_name(name)(*arguments)

@@ -49,12 +49,21 @@ def worst_error(model, prompts, replies):
     return torch.stack(errors).max().item()
 
 
-def check_embedded_and_split(name, load_oracle, prompts):
+def check_embedded_and_split(name, load_oracle, prompts, layouts=()):
     with serve(name) as server:
         embedded = ask(server, prompts)
     with serve(name, *SPLIT, "--chunked-prefill-size", 23) as server:
         assert ask(server, prompts) == embedded
-    assert worst_error(load_oracle(), prompts, embedded) < TOLERANCE
+    results = [embedded]
+    for layout in layouts:
+        with serve(name, *layout.split()) as server:
+            results.append(ask(server, prompts))
+        for reply, on_one_rank in zip(results[-1], embedded, strict=True):
+            assert reply.token_ids == on_one_rank.token_ids
+            assert reply.logprobs == pytest.approx(on_one_rank.logprobs, abs=TOLERANCE)
+    oracle = load_oracle()
+    for replies in results:
+        assert worst_error(oracle, prompts, replies) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -64,13 +73,17 @@ def test_random_models(tiny, family):
     check_embedded_and_split(folder, lambda: model, prompts)
 
 
-@pytest.mark.parametrize("name", [SMOLLM, GRANITE])
-def test_trained_models(name):
+@pytest.mark.parametrize(
+    ("name", "layouts"),
+    [(SMOLLM, []), (GRANITE, ["--tp-size 2 --dp-size 2 --ep-size 2"])],
+    ids=["smollm", "granite"],
+)
+def test_trained_models(name, layouts):
     prompt = transformers.AutoTokenizer.from_pretrained(name).encode(TEXT)
     load = functools.partial(
         transformers.AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32
     )
-    check_embedded_and_split(name, load, [prompt, prompt[:6]])
+    check_embedded_and_split(name, load, [prompt, prompt[:6]], layouts)
 
 
 def test_losing_the_kda_state_in_the_handoff_is_noticed(tiny, tmp_path):

@@ -85,8 +85,8 @@ def serve_command(model, *flags):
 
 
 @contextmanager
-def serve(model, *flags, env=None, key="none", verify=True):
-    """Fails if the server logs a traceback."""
+def serve(model, *flags, env=None, key="none", verify=True, may_crash=False):
+    """Fails if the server logs a traceback, unless it `may_crash`."""
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
@@ -112,4 +112,4 @@ def serve(model, *flags, env=None, key="none", verify=True):
                 log.seek(0)
                 print(logged := log.read())
         server.log = logged
-        assert "Traceback" not in logged
+        assert may_crash or "Traceback" not in logged

@@ -19,7 +19,8 @@ from twinserve_engine.models.model import Model
 from twinserve_engine.moe.dispatch import dispatch_nothing
 from twinserve_engine.ranks.topology import Topology
 from twinserve_kernels.batch import PAGE_SIZE, Batch, Span
-from twinserve_kernels.parameters import SamplingRows
+from twinserve_kernels.parameters import Norm, SamplingRows
+from twinserve_kernels.triton.all_reduce import MOST_ROWS, Peers, all_reduce_add_norm
 from twinserve_kernels.triton.backend import TritonKernels
 
 META = torch.device("meta")
@@ -46,6 +47,7 @@ def every_step(launch):
             if rows <= 1024:
                 model.decode(rows)
         model.hand_off()
+        _fuse_all_reduce(launch, config.hidden_size)
 
 
 def typical_steps(launch):
@@ -56,6 +58,13 @@ def typical_steps(launch):
         model.decode(1)
         model.decode(64)
         model.hand_off()
+        _fuse_all_reduce(launch, config.hidden_size)
+
+
+def _fuse_all_reduce(launch, width, ranks=8):
+    x, norm = _floats(64, width).bfloat16(), Norm(_floats(width), 1e-6)
+    parts, calls = _floats(MOST_ROWS, 2, width).bfloat16(), _ints(MOST_ROWS, ranks)
+    all_reduce_add_norm(launch, Peers(1, (parts,) * ranks, (calls,) * ranks), x, x, 1.0, norm)
 
 
 def _ints(*shape):

@@ -1,12 +1,12 @@
 """Runs a checked plan. On one rank that is only add + norm between the blocks."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from twinserve_engine.boundaries.check import check_plan
+from twinserve_engine.boundaries.fused import FusedEntry
 from twinserve_engine.boundaries.plan import Policy, Stack, build_plan
 from twinserve_engine.boundaries.rows import StepRows
 from twinserve_engine.boundaries.steps import (
@@ -27,16 +27,6 @@ from twinserve_engine.models.model import Model
 from twinserve_engine.ranks.communicator import Communicator
 from twinserve_engine.ranks.topology import Scope
 from twinserve_kernels.batch import Batch
-from twinserve_kernels.parameters import Norm
-
-
-class FusedEntry(Protocol):
-    """All-reduce over a replica, add and norm, in one."""
-
-    def takes(self, x: Tensor) -> bool:
-        """Must give one answer on all ranks of the replica."""
-
-    def __call__(self, residual: Tensor, x: Tensor, scale: float, norm: Norm) -> Tensor: ...
 
 
 class Forward:

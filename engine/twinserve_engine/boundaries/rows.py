@@ -29,14 +29,21 @@ class StepRows:
         ranks = topology.replica_size
         self._counts = [(rows + i) // ranks for rows in replica_rows for i in range(ranks)]
         self._starts = list(accumulate(self._counts, initial=0))
-        self._rows = {topology.attention.scope: Rows(batch, None, self._counts)}
+
+        def real_in(scope: Scope) -> Tensor | None:
+            return None if is_real is None else is_real[self.span(scope, within=Scope.WORLD)]
+
+        # Kernels skip the pads after a replica's live rows, but a dispatcher would send them.
+        own = topology.attention.scope
+        self._rows = {own: Rows(batch, real_in(own) if topology.dispatches else None, self._counts)}
         # Only norms and feed-forward blocks see other rows than their replica's, and those need no
         # more of a batch than the count of its rows.
         for scope in {topology.sharding(scope).scope for scope in Scope} - set(self._rows):
             span = self.span(scope, within=Scope.WORLD)
             live_rows = device.upload(np.array([span.stop - span.start], np.int32))
-            real = None if is_real is None else is_real[span]
-            self._rows[scope] = Rows(replace(batch, live_rows=live_rows), real, self._counts)
+            self._rows[scope] = Rows(
+                replace(batch, live_rows=live_rows), real_in(scope), self._counts
+            )
         self.batch = batch
 
     def of(self, scope: Scope) -> Rows:

@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
@@ -14,12 +13,10 @@ import torch
 import torch.distributed as dist
 
 from twinserve_common.settings import WorkerSettings
-from twinserve_engine.ranks.communicator import Communicator
+from twinserve_engine.ranks.communicator import STARTUP_TIMEOUT, Communicator
 from twinserve_engine.ranks.topology import Topology
 
 HEARTBEAT_SECONDS = 0.5
-# Ranks may finish loading far apart. Once they serve, the watchdog's far shorter limit applies.
-_STARTUP_TIMEOUT = timedelta(hours=1)
 # Most orders fit in one broadcast of this many words. The rest of a longer one takes a second.
 _FIRST_WORDS = 1024
 
@@ -32,10 +29,20 @@ def join_world(settings: WorkerSettings, device: torch.device) -> None:
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
             settings.rendezvous,
-            _STARTUP_TIMEOUT,
+            STARTUP_TIMEOUT,
             settings.parallelism.tp_size,
             settings.rank,
         )
+        # NCCL connects a pair, and allocates for it, on its first send. Doing that now keeps the
+        # memory out of the cache's budget, and the delay out of the first handoff.
+        probe = torch.zeros(1, device=device)
+        if settings.rank:
+            dist.recv(probe, 0)
+            dist.send(probe, 0)
+        else:
+            for rank in range(1, settings.parallelism.tp_size):
+                dist.send(probe, rank)
+                dist.recv(probe, rank)
 
 
 class World:
@@ -112,8 +119,10 @@ class World:
             while (left := self._last_order + seconds - time.monotonic()) > 0:
                 time.sleep(left)
             rank = self.topology.rank
-            print(f"rank {rank}: no progress for {seconds:g} s; exiting", file=sys.stderr)
-            os._exit(1)
+            try:
+                print(f"rank {rank}: no progress for {seconds:g} s; exiting", file=sys.stderr)
+            finally:  # Whoever read the log may be gone too.
+                os._exit(1)
 
         if self.topology.size > 1:
             threading.Thread(target=watch, daemon=True).start()
