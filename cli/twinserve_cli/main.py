@@ -96,7 +96,7 @@ def _redis_url(flags: Flags) -> str:
 
 
 @app.command()
-@takes(*_WORKER, options.TIER_PARALLELISM)
+@takes(options.SOURCE, *_WORKER, options.TIER_PARALLELISM)
 def plan(flags: Flags) -> None:
     """Print each tier's steps, bytes sent per token and memory per rank. Reads no weights.
 

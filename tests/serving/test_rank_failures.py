@@ -61,7 +61,7 @@ def test_the_other_rank_exits_by_itself(tiny, victim, how, when):
                 fail()
                 read_reply(server, 2)
             else:
-                read_reply(server, 2000, fail)
+                read_reply(server, 150, fail)
             wait_until(lambda: is_gone(failing) and is_gone(other))
         finally:
             with suppress(psutil.NoSuchProcess):

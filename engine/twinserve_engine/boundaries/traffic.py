@@ -55,5 +55,5 @@ def traffic_per_token(
         ranks = topology.replica_size
         head = ranks * (ranks - 1) * config.shard(topology).vocab_size * _LOGIT_BYTES
         if topology.replicas > 1:
-            head += ranks * others * _CHOICE_BYTES
+            head += others * _CHOICE_BYTES
     return Traffic(boundaries, dispatch, head)
