@@ -36,17 +36,19 @@ class Attempt:
         self.suspects: set[Worker] = set()
         # What it holds until its first output, and what until its end.
         self._handoff, self._held = ExitStack(), ExitStack()
-        if prefix := request.token_ids[:-1]:
+        has_prefix = len(request.token_ids) > 1
+        if has_prefix:
             request.prefill_address = prefill.address
-            call = RunRequest(request_id=self._request_id, token_ids=prefix)
+            call = RunRequest(request_id=self._request_id)
             call.MergeFrom(run)
+            call.token_ids.extend(request.token_ids[len(run.token_ids) : -1])
             self._run = asyncio.create_task(self._run_prefill(call))
             self._held.callback(self._run.cancel)
             self._handoff.enter_context(counted(prefill.prefill_tokens, route.prefill_tokens))
             prefill.on_loss.add(self._lose_prefill)
             self._handoff.callback(prefill.on_loss.remove, self._lose_prefill)
         # A token proves that the handoff ended well, whatever becomes of prefill afterwards.
-        self._needs_prefill = bool(prefix)
+        self._needs_prefill = has_prefix
         self._stream = decode.decode_stream()
         self._stream.add(request, self._receive)
         self._held.callback(self._stream.cancel, self._request_id)

@@ -1,5 +1,6 @@
 """Makes sure that a grammar is sound, and harmless, before a worker sees it."""
 
+import re
 import subprocess
 import sys
 import threading
@@ -14,14 +15,15 @@ MAX_COMPILE_S = 3
 # grammar's size. A grammar this short can do neither, and a longer one is tried in a child process.
 _HARMLESS_CHARACTERS = 2 << 10
 _REMEMBERED_TRIALS = 64
-# With a fraction of a thread's usual stack, so that what passes here is safe in any thread.
+# It has a fraction of a thread's usual stack, so that what passes is safe in any thread.
 _TRIAL = f"""
 import resource, sys, threading, llguidance
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_CPU, ({MAX_COMPILE_S}, {MAX_COMPILE_S}))
 threading.stack_size(2 << 20)
 grammar = sys.stdin.buffer.read().decode()
-threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[grammar]).start()
+tokenizer = llguidance.LLTokenizer("byte")
+threading.Thread(target=llguidance.LLMatcher, args=[tokenizer, grammar]).start()
 """
 
 
@@ -50,6 +52,8 @@ class GrammarChecker:
 
 
 def _survives_trial(grammar: str) -> bool:
+    # The trial's vocabulary is the bytes and a few special tokens, one of which stands for all.
+    grammar = re.sub(r"<\[\d+\]>", "<[256]>", grammar)
     command = [sys.executable, "-P", "-c", _TRIAL]
     trial = subprocess.run(command, input=grammar.encode(), capture_output=True)
     if trial.returncode > 0:  # A grammar can end it only by a signal.

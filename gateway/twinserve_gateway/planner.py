@@ -1,8 +1,9 @@
 """Turns a request into what each of its choices asks of the workers. It may take a while."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 
-from twinserve.v1.worker_pb2 import AddRequest, RunRequest, Scoring
+from twinserve.v1.worker_pb2 import AddRequest, RunRequest
 from twinserve_common.tokenizer.base import Tokenizer
 from twinserve_gateway.detokenizer import Detokenizer
 from twinserve_gateway.errors import InvalidRequestError
@@ -60,26 +61,26 @@ class Planner:
         plans = []
         for prompt in prompts:
             echo = self.prompts.echo(prompt) if echoes else None
-            first = AddRequest(
+            add = AddRequest(
                 prompt_length=len(prompt.token_ids),
                 max_tokens=_max_tokens(request, len(prompt.token_ids), limits.context_length),
                 stop_token_ids=stop_token_ids,
                 choice=choice,
             )
-            _extend(first, prompt.token_ids)
+            run = RunRequest(
+                cache_salt=tenant + request.cache_salt.encode(),
+                resume_offsets=prompt.resume_offsets,
+            )
+            _fill_tokens(add, run, prompt.token_ids)
+            if echo and request.top_logprobs is not None and run.token_ids:
+                run.scoring.next_token_id = add.token_ids[-1]
+                run.scoring.top_logprobs = choice.top_logprobs
             for index in range(request.n):
-                add = AddRequest()
-                add.CopyFrom(first)
-                add.choice.seed = choice_seed(request.seed, index)
-                run = RunRequest(
-                    cache_salt=tenant + request.cache_salt.encode(),
-                    resume_offsets=prompt.resume_offsets,
+                plan = ChoicePlan(
+                    deepcopy(add), deepcopy(run), self._reader(request, prompt, echo), echo
                 )
-                if echo and request.top_logprobs is not None and add.prompt_length > 1:
-                    run.scoring.CopyFrom(
-                        Scoring(next_token_id=add.token_ids[-1], top_logprobs=choice.top_logprobs)
-                    )
-                plans.append(ChoicePlan(add, run, self._reader(request, prompt, echo), echo))
+                plan.add.choice.seed = choice_seed(request.seed, index)
+                plans.append(plan)
         return plans
 
     def _stop_token_ids(self, request: Request, vocab_size: int) -> list[int]:
@@ -127,10 +128,12 @@ class Planner:
         )
 
 
-def _extend(add: AddRequest, token_ids: list[int]) -> None:
+def _fill_tokens(add: AddRequest, run: RunRequest, token_ids: list[int]) -> None:
     """In slices, between which the event loop can take the GIL."""
     for start in range(0, len(token_ids), _SLICE_TOKENS):
-        add.token_ids.extend(token_ids[start : start + _SLICE_TOKENS])
+        for message in add, run:
+            message.token_ids.extend(token_ids[start : start + _SLICE_TOKENS])
+    del run.token_ids[-1]
 
 
 def _check_prompt_logprobs(request: Request, prompts: list[Prompt]) -> None:

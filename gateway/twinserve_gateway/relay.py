@@ -20,7 +20,7 @@ class Relay:
     def __init__(
         self, pool: WorkerPool, admission: Admission, request: AddRequest, run: RunRequest
     ) -> None:
-        """Each attempt fills in the id of both messages, and the tokens of `run`."""
+        """Each attempt fills in the id of both messages, and adds to `run` the tokens it lacks."""
         self._pool = pool
         self._admission = admission
         self._request = request
