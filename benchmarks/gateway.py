@@ -110,7 +110,7 @@ def run_gateway(core: int, worker_address: str, pipe: Connection) -> None:
     from twinserve_gateway.server import Gateway
 
     async def serve() -> None:
-        gateway = Gateway(GatewaySettings(MODEL, port=0, grpc_port=0))
+        gateway = await Gateway.open(GatewaySettings(MODEL, port=0, grpc_port=0))
         await gateway.start()
         await gateway.pool.update({"synthetic": worker_address})
         await gateway.pool.wait_until_all_answer()

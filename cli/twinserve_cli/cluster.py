@@ -27,15 +27,21 @@ async def run_gateway(settings: GatewaySettings, redis_url: str) -> None:
         cleanup.push_async_callback(registry.close)
         display = StartupDisplay(settings.model)
         cleanup.callback(display.close)
-        gateway = Gateway(settings)
-        cleanup.push_async_callback(gateway.stop)
+        gateway: Gateway | None = None
 
         async def serve() -> None:
+            nonlocal gateway
+            gateway = await Gateway.open(settings)
+            cleanup.push_async_callback(gateway.stop)
             await gateway.start()
             display.announce_gateway(gateway, settings)
             await gateway.follow(registry)
 
-        await run_until_stopped(serve(), gateway.drain)
+        async def drain() -> None:
+            if gateway is not None:
+                await gateway.drain()
+
+        await run_until_stopped(serve(), drain)
 
 
 def run_worker(role: str, settings: WorkerSettings, endpoint: WorkerEndpoint) -> None:

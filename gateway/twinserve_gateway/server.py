@@ -2,7 +2,8 @@
 
 import asyncio
 from contextlib import ExitStack, suppress
-from typing import NoReturn
+from pathlib import Path
+from typing import NoReturn, Self
 
 import grpc
 
@@ -12,6 +13,8 @@ from twinserve_common.registry import Registry
 from twinserve_common.rpc import new_server
 from twinserve_common.security import ClusterCredentials, RequireKey, read_identity
 from twinserve_common.settings import GatewaySettings
+from twinserve_common.tasks import in_daemon_thread
+from twinserve_common.tokenizer.base import Tokenizer
 from twinserve_common.tokenizer.load import load_tokenizer, read_eos_ids
 from twinserve_gateway.access import NO_API_KEY, Access
 from twinserve_gateway.admission import Admission
@@ -29,8 +32,14 @@ _DRAIN_POLL_S = 0.05
 
 
 class Gateway:
-    def __init__(self, settings: GatewaySettings) -> None:
-        """Blocks, and needs a running loop. The ports come first, so a clash is reported early."""
+    @classmethod
+    async def open(cls, settings: GatewaySettings) -> Self:
+        """Reads the model's files off the loop, which must stay free to act on Ctrl-C."""
+        return cls(settings, *await in_daemon_thread(lambda: _read_model(settings)))
+
+    def __init__(
+        self, settings: GatewaySettings, folder: Path, tokenizer: Tokenizer | None, planner: Planner
+    ) -> None:
         access, credentials = Access(settings), ClusterCredentials(settings.cluster)
         identity = read_identity(settings.tls_cert, settings.tls_key, "--tls-cert and --tls-key")
         with ExitStack() as on_failure:
@@ -41,10 +50,6 @@ class Gateway:
                 [RequireKey(access.api_keys, NO_API_KEY)] if access.api_keys else [],
                 identity and grpc.ssl_server_credentials([identity]),
             )
-            folder = fetch_metadata(settings.model, settings.revision)
-            tokenizer = load_tokenizer(folder)
-            eos_ids = read_eos_ids(folder, tokenizer)
-            planner = Planner(tokenizer, eos_ids, read_sampling_defaults(folder))
             on_failure.pop_all()
 
         self.port: int = listener.getsockname()[1]
@@ -85,3 +90,10 @@ class Gateway:
         await self.pool.close()
         await asyncio.gather(self._rest.stop(_STOP_GRACE_S), self._grpc.stop(_STOP_GRACE_S))
         self._core.close()
+
+
+def _read_model(settings: GatewaySettings) -> tuple[Path, Tokenizer | None, Planner]:
+    folder = fetch_metadata(settings.model, settings.revision)
+    tokenizer = load_tokenizer(folder)
+    eos_ids = read_eos_ids(folder, tokenizer)
+    return folder, tokenizer, Planner(tokenizer, eos_ids, read_sampling_defaults(folder))

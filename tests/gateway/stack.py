@@ -82,11 +82,7 @@ class Stack:
         settings = GatewaySettings(
             str(model), None, MODEL, port=port, grpc_port=grpc_port, **self._settings
         )
-
-        async def make():
-            return Gateway(settings)
-
-        return self.run(make())
+        return self.run(Gateway.open(settings))
 
     def enlist(self, *workers):
         self.run(self.gateway.pool.update({worker.id: worker.address for worker in workers}))

@@ -86,10 +86,10 @@ def test_a_draining_gateway_finishes_what_it_has_and_takes_no_more(split):
 
 
 @pytest.mark.parametrize("name", ["port", "grpc_port"])
-def test_a_taken_port_is_reported_before_the_model_is_read(split, tmp_path_factory, name):
+def test_a_taken_port_is_reported(split, bare_model, name):
     port = getattr(split.gateway, name)
     with pytest.raises(StartupError, match=f"cannot listen .*:{port}"):
-        split.make_gateway(tmp_path_factory.mktemp("empty"), **{name: port})
+        split.make_gateway(bare_model, **{name: port})
 
 
 def test_stopping_without_starting_frees_the_ports(split, bare_model):
@@ -119,7 +119,7 @@ from twinserve_common.settings import GatewaySettings
 from twinserve_gateway.server import Gateway
 
 async def main():
-    gateway = Gateway(GatewaySettings(sys.argv[1], port=0, grpc_port=0))
+    gateway = await Gateway.open(GatewaySettings(sys.argv[1], port=0, grpc_port=0))
     await asyncio.sleep(0.05)
     assert gateway.can_chat and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     await gateway.stop()

@@ -1,6 +1,7 @@
 """Starting and stopping, as a person does it."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -87,3 +88,15 @@ def test_a_port_in_use_is_one_line(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert str(port) in refusal(tiny("llama")[1], "--port", port)
+
+
+def test_ctrl_c_while_the_tokenizer_loads_stops_quietly():
+    options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(serve_command(SMOLLM), **options) as process:
+        launcher = psutil.Process(process.pid)
+        wait_until(lambda: len(launcher.children()) == 2)  # The worker, and the tokenizer's export.
+        children = launcher.children()
+        os.killpg(process.pid, signal.SIGINT)
+        assert "error" not in process.communicate(timeout=30)[1].lower()
+    assert process.returncode == 0
+    wait_until(lambda: all(map(is_gone, children)))
