@@ -1,0 +1,52 @@
+"""Finds and runs the programs that these tests need."""
+
+import os
+import random
+import shutil
+import subprocess
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.server import wait_until
+
+ROOT = Path(__file__).parents[2]
+# For hangs: far above any time that is expected.
+PATIENCE_S = 120
+
+
+def program(name):
+    """From .tools, which .ci/run fills, or else from PATH."""
+    found = shutil.which(name, path=ROOT / ".tools/bin") or shutil.which(name)
+    if found is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return found
+
+
+def loopback_address():
+    """A new one, on which the usual ports are free. Linux gives loopback all of 127/8."""
+    return "127." + ".".join(map(str, random.SystemRandom().sample(range(2, 255), 3)))
+
+
+@contextmanager
+def running(name, *arguments, log):
+    with (
+        log.open("w") as output,
+        subprocess.Popen([program(name), *arguments], stdout=output, stderr=output) as process,
+    ):
+        try:
+            process.log = log
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for_path(process, http, path):
+    def answers():
+        assert process.poll() is None, process.log.read_text()
+        with suppress(httpx.TransportError):
+            return http.get(path).is_success
+
+    wait_until(answers, PATIENCE_S)
