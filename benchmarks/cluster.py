@@ -19,8 +19,10 @@ from pathlib import Path
 import psutil
 
 from benchmarks.chaos import ask
-from benchmarks.load_client import Completion, LoadClient, LoadError, connect
 from benchmarks.local_cluster import LocalCluster, wait_until, write_tiny_hybrid
+from twinserve_cli.clients.connection import Client, connect
+from twinserve_cli.clients.errors import ClientError
+from twinserve_cli.clients.load import PROMPT_TOKEN_IDS, Completion, generate, random_completion
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _TINY_TOKENS = range(3, 251)
@@ -48,7 +50,7 @@ async def resume() -> None:
                 for role, workers in cluster.workers.items():
                     prompt_tokens, new_tokens = (2000, 8) if role == "prefill" else (100, 1900)
                     completion = Completion(rng.choices(_TINY_TOKENS, k=prompt_tokens), new_tokens)
-                    stream = asyncio.create_task(client.stream(completion))
+                    stream = asyncio.create_task(generate(client, completion))
                     while not (busy := [w for w in workers if cluster.load_of(w).get("running")]):
                         await asyncio.sleep(0.01)
                     struck_at = time.perf_counter()
@@ -60,7 +62,7 @@ async def resume() -> None:
                         busy[0].thaw()
                         cluster.wait_until_serving(*workers)
             completion = Completion(rng.choices(_TINY_TOKENS, k=2000), 1)
-            await client.stream(completion)
+            await generate(client, completion)
             print(f"computing 2,000 tokens: {completion.chunk_times[0] - completion.sent_at:.2f} s")
 
 
@@ -68,16 +70,16 @@ async def overload(client_timeout: float | None, max_queued: int | None) -> None
     """A minute of arrivals at five times capacity, and then one request at a time."""
     rng, outcomes = random.Random(0), Counter[str]()
 
-    async def send(client: LoadClient, timeout: float | None = None) -> float:
+    async def send(client: Client, timeout: float | None = None) -> float:
         started = time.perf_counter()
         try:
             async with asyncio.timeout(timeout):
-                await client.stream(Completion(rng.choices(_TINY_TOKENS, k=200), 50))
+                await generate(client, Completion(rng.choices(_TINY_TOKENS, k=200), 50))
             outcomes["served"] += 1
             return time.perf_counter() - started
         except TimeoutError:
             outcomes["timed out"] += 1
-        except LoadError as error:
+        except ClientError as error:
             if "HTTP 429" not in str(error):
                 raise
             outcomes["429"] += 1
@@ -134,12 +136,12 @@ async def prefix() -> None:
     rng = random.Random(0)
     with running("prefill", "decode", model=GRANITE) as cluster:
         async with connect(cluster.url) as client:
-            await client.stream(Completion([1000] * 20, 2))
+            await generate(client, random_completion(rng, 20, 2))
             for _ in range(3):
-                shared, seconds = rng.choices(range(1000, 30000), k=2048), []
+                shared, seconds = rng.choices(PROMPT_TOKEN_IDS, k=2048), []
                 for _ in range(2):
-                    completion = Completion(shared + rng.choices(range(1000, 30000), k=16), 1)
-                    await client.stream(completion)
+                    completion = Completion(shared + rng.choices(PROMPT_TOKEN_IDS, k=16), 1)
+                    await generate(client, completion)
                     seconds.append(completion.chunk_times[0] - completion.sent_at)
                 first, second = seconds
                 print(f"first: {first:.2f} s; second: {second:.3f} s; {first / second:.0f}x")
