@@ -11,14 +11,12 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
 import psutil
 
-from benchmarks.chaos import ask
 from benchmarks.local_cluster import LocalCluster, wait_until, write_tiny_hybrid
 from twinserve_cli.clients.connection import Client, connect
 from twinserve_cli.clients.errors import ClientError
@@ -107,27 +105,23 @@ async def overload(client_timeout: float | None, max_queued: int | None) -> None
             print(f"latency within twice normal after {recovery:.1f} s")
 
 
-def memory(requests: int) -> None:
+async def memory(requests: int) -> None:
     """Every prompt is new, so the prefix cache keeps turning over."""
+    rng, step = random.Random(0), requests // 10
 
-    def send(index: int) -> None:
-        prompt = random.Random(index).choices(_TINY_TOKENS, k=66)
-        body = {"prompt": prompt, "max_tokens": 2, "logprobs": 0, "stream": index % 2 == 0}
-        ask(cluster.http, body)
+    async def send(client: Client, turns: Iterator[int]) -> None:
+        for _ in turns:
+            await generate(client, Completion(rng.choices(_TINY_TOKENS, k=66), 2))
 
-    with (
-        running("prefill", "decode", flags=("--max-total-tokens", 8192)) as cluster,
-        ThreadPoolExecutor(32) as clients,
-    ):
-        members, step = (
-            [cluster.gateway, *cluster.workers["prefill"], *cluster.workers["decode"]],
-            requests // 10,
-        )
+    with running("prefill", "decode", flags=("--max-total-tokens", 8192)) as cluster:
+        members = [cluster.gateway, *cluster.workers["prefill"], *cluster.workers["decode"]]
         print("requests, then resident MB of the gateway, prefill and decode")
-        for start in range(0, requests, step):
-            list(clients.map(send, range(start, start + step)))
-            sizes = (psutil.Process(m.process.pid).memory_info().rss / 1e6 for m in members)
-            print(start + step, *(f"{size:.1f}" for size in sizes), flush=True)
+        async with connect(cluster.url) as client:
+            for done in range(step, requests + 1, step):
+                turns = iter(range(step))
+                await asyncio.gather(*(send(client, turns) for _ in range(64)))
+                sizes = (psutil.Process(m.process.pid).memory_info().rss / 1e6 for m in members)
+                print(done, *(f"{size:.1f}" for size in sizes), flush=True)
         wait_until(cluster.is_idle)
 
 
@@ -160,7 +154,7 @@ def main() -> None:
         case "overload":
             asyncio.run(overload(arguments.client_timeout, arguments.max_queued_requests))
         case "memory":
-            memory(arguments.requests)
+            asyncio.run(memory(arguments.requests))
         case "prefix":
             asyncio.run(prefix())
 

@@ -1,3 +1,5 @@
+import asyncio
+import select
 import subprocess
 import sys
 import threading
@@ -51,6 +53,17 @@ def test_probes_are_answered_while_a_long_prompt_is_tokenised(stack, monkeypatch
         assert stack.http.get("/health").status_code == 200 and stack.queued() == 1
         release.set()
         assert reply.result().status_code == 400
+
+
+def test_a_crowd_of_connections_is_answered_in_a_few_turns_of_the_loop(split):
+    async def answered_after(turns):
+        with ExitStack() as crowd:
+            sockets = [crowd.enter_context(split.send_raw(b"{")) for _ in range(100)]
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            return len(select.select(sockets, [], [], 0)[0])
+
+    assert split.run(answered_after(turns=30)) == 100
 
 
 def test_a_burst_fills_the_queue_and_the_rest_get_429(bare_model):

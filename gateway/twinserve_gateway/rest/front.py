@@ -4,13 +4,16 @@ import asyncio
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from twinserve_common.errors import StartupError
 from twinserve_common.rpc import join_address
 from twinserve_common.settings import GatewaySettings
 from twinserve_gateway.core import Core
+from twinserve_gateway.rest.acceptor import Acceptor
 from twinserve_gateway.rest.routes import build_app
 
 _BACKLOG = 2048
@@ -45,11 +48,15 @@ class RestFront:
                 proxy_headers=False,
                 ssl_certfile=settings.tls_cert,
                 ssl_keyfile=settings.tls_key,
-                backlog=_BACKLOG,
                 timeout_keep_alive=_KEEP_ALIVE_S,
             )
         )
-        self._serving = asyncio.create_task(self._server.serve([listener]))
+        (config := self._server.config).load()
+        new_protocol = partial(
+            HttpToolsProtocol, config=config, server_state=self._server.server_state, app_state={}
+        )
+        self._acceptor = Acceptor(listener, new_protocol, config.ssl)
+        self._serving = asyncio.create_task(self._server.serve(sockets=[]))
 
     @property
     def is_replying(self) -> bool:
@@ -59,6 +66,7 @@ class RestFront:
         return bool(state.tasks) or any(unsent)
 
     async def stop(self, grace_s: float) -> None:
+        self._acceptor.close()
         self._server.should_exit = True
         await asyncio.wait([self._serving], timeout=grace_s)
         # These clients have stopped reading or writing, and uvicorn would wait for them.
