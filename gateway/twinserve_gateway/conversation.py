@@ -75,7 +75,10 @@ class Message(Fields):
         for part in content:
             is_text = isinstance(part, dict) and part.get("type") == "text"
             if not is_text or not isinstance(part.get("text"), str):
-                raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
+                raise ValueError(
+                    'only parts like {"type": "text", "text": "..."} are supported: '
+                    "this server takes no images, audio, video or files, whatever the model"
+                )
         return "\n".join(part["text"] for part in content)
 
     @field_validator("reasoning_content", "reasoning", "tool_calls", "tool_call_id")

@@ -81,6 +81,26 @@ def test_kimi_linear_as_on_the_hub(editable):
     assert_matches(model, folder)
 
 
+def test_kimi_k2_as_on_the_hub(editable):
+    model, folder = editable("kimi_k25")
+
+    def as_on_hub(tensors):
+        for name, tensor in tensors.items():
+            yield name.replace("language_model.model.blocks", "language_model.model.layers"), tensor
+        yield "language_model.model.layers.4.eh_proj.weight", torch.zeros(72, 144)
+
+    edit_tensors(folder, lambda tensors: dict(as_on_hub(tensors)))
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    rope = text.pop("rope_parameters")
+    text |= {"model_type": "kimi_k2", "rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+    rope["type"] = rope.pop("rope_type")
+    edit_config(folder, text_config=text)
+    assert_matches(model, folder)
+    # Before K2.5, the text model was the whole checkpoint.
+    (folder / "config.json").write_text(json.dumps(text))
+    assert_matches(model, folder)
+
+
 def test_ling_as_on_the_hub(editable):
     model, folder = editable("bailing_hybrid")
 
@@ -208,6 +228,9 @@ def test_a_truncated_shard_is_refused(editable):
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ("qwen3", {"use_sliding_window": True}, "use_sliding_window"),
         ("granitemoe", {"num_experts_per_tok": 7}, "cannot pick 7 experts"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func='softmax' is not supported"),
+        ("kimi_k25", {"text_config": {"model_type": "llama"}}, "'llama' is not supported"),
+        ("kimi_k25", {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ("kimi_linear", {"attention_bias": True}, "attention_bias=True is not supported"),
         ("kimi_linear", {"attn_res_block_size": 4}, "attn_res_block_size"),
         ("bailing_hybrid", {"architectures": ["BailingMoeV2_5ForCausalLM"]}, "Ling 2"),

@@ -344,6 +344,14 @@ def test_a_bad_chat_is_refused(stack, fields, field):
     assert_refused(stack, stack.http.post("/v1/chat/completions", content=body), 400, field)
 
 
+def test_an_image_is_refused_and_not_dropped(stack):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    message = {"role": "user", "content": [{"type": "text", "text": "What is this?"}, image]}
+    response = stack.http.post("/v1/chat/completions", json={"messages": [message]})
+    assert "takes no images" in response.json()["error"]["message"]
+    assert_refused(stack, response, 400, "messages[0].content")
+
+
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"null", b"\xff\x00\xfe", b"[" * 5000], ids=len)
 def test_a_body_that_is_not_a_json_object_is_refused(stack, body):
     assert_refused(stack, stack.http.post("/v1/completions", content=body), 400, "body")

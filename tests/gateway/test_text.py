@@ -132,10 +132,10 @@ def test_a_template_that_fails_or_leaves_its_sandbox_refuses_the_chat(source):
         ChatTemplate(source, {}).render([{"role": "user", "content": "a"}])
 
 
-def test_eos_ids_come_from_all_three_places(loaded, tmp_path):
-    vocabularies.write_bare_config(tmp_path, eos_token_id=0)
+def test_eos_ids_come_from_every_place(loaded, tmp_path):
+    vocabularies.write_bare_config(tmp_path, eos_token_id=0, text_config={"eos_token_id": [9]})
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 8]}))
-    assert read_eos_ids(tmp_path, loaded[SMOLLM]) == {0, 2, 7, 8}
+    assert read_eos_ids(tmp_path, loaded[SMOLLM]) == {0, 2, 7, 8, 9}
 
 
 @settings(seeded, max_examples=400)

@@ -160,6 +160,26 @@ def test_a_large_model_fits_on_a_screen_with_no_weights_and_no_gpu(tmp_path):
     assert "KV 24.58 kB" in prefill and "KV 98.30 kB" in decode
 
 
+@pytest.mark.parametrize("gpus", [8, 32])
+@pytest.mark.parametrize(
+    ("model", "billions", "kv"),
+    [
+        ("deepseek-r1", 671, "70.27 kB"),
+        ("kimi-k2.6", 1026, "70.27 kB"),
+    ],
+)
+def test_flagships_are_planned_at_their_real_size(tmp_path, model, billions, kv, gpus):
+    write_config(model, tmp_path)
+    assert round(read_model_config(tmp_path).weight_count / 1e9) == billions
+    flags = f"--device cuda --tp-size {gpus} --dp-size {gpus // 8} --ep-size {gpus}"
+    output = CliRunner().invoke(app, ["plan", str(tmp_path), *flags.split()]).output
+    for tier in output.split("\n\n"):
+        assert "sent per token" in tier and f"KV {kv} per token" in tier
+        # Replicas each hold the attention weights, which are a small part.
+        gigabytes = float(tier.partition("weights ")[2].partition(" GB")[0])
+        assert 1 < gigabytes * gpus / (2 * billions) < 1.2
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [("--tp-size 3", "among 3 ranks"), ("--enable-fused-all-reduce", "cannot apply")],

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tests.support.server import GRANITE, SMOLLM, SPLIT, serve
-from tests.support.tiny_models import FAMILIES, oracle_logprobs, random_prompt
+from tests.support.tiny_models import FAMILIES, VISION, oracle_logprobs, random_prompt
 
 TOLERANCE = 2e-3
 TEXT = (
@@ -66,7 +66,8 @@ def check_embedded_and_split(name, load_oracle, prompts, layouts=()):
         assert worst_error(oracle, prompts, replies) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# Servers are slow to start, so the largest families have one each, in test_ranks.py.
+@pytest.mark.parametrize("family", [f for f in FAMILIES if f not in ("deepseek_v3", *VISION)])
 def test_random_models(tiny, family):
     model, folder = tiny(family)
     prompts = [random_prompt(length) for length in (1, 2, 17, 150)]

@@ -1,5 +1,6 @@
 """Tiny random models of every family, built by transformers, which is also their oracle."""
 
+import copy
 import json
 import random
 
@@ -31,6 +32,30 @@ HYBRID = {
     "v_head_dim": 12,
 }
 GQA = {"num_key_value_heads": 2}
+DEEPSEEK = {key: value for key, value in HYBRID.items() if key != "num_local_experts"} | {
+    "n_routed_experts": 8,
+    "q_lora_rank": 24,
+    "n_group": 4,
+    "topk_group": 2,
+    "first_k_dense_replace": 2,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 32.0,
+        "original_max_position_embeddings": 64,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+# For the families whose text model is one part of a multimodal one.
+VISION = {
+    "kimi_k25": {
+        "num_hidden_layers": 1,
+        "hidden_size": 32,
+        "num_attention_heads": 2,
+        "intermediate_size": 8,
+    },
+}
 # Each family turns on whatever it alone has.
 FAMILIES = {
     "kimi_linear": HYBRID
@@ -51,6 +76,8 @@ FAMILIES = {
         "expert_swiglu_limit_list": [0, 0, 0.5, 0.75],
         "share_expert_swiglu_limit_list": [0, 0.6, 0, 0.4],
     },
+    "deepseek_v3": DEEPSEEK,
+    "kimi_k25": DEEPSEEK | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
     "granitemoe": GQA
     | {
         "num_local_experts": 6,
@@ -98,8 +125,12 @@ FAMILIES = {
 
 def build(family, **overrides):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES[family] | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config).float().eval()
+    values, kind = copy.deepcopy(COMMON | FAMILIES[family] | overrides), "AutoModelForCausalLM"
+    if family in VISION:
+        parts = {"text_config": values, "vision_config": dict(VISION[family])}
+        values, kind = parts | {"tie_word_embeddings": False}, "AutoModelForImageTextToText"
+    config = transformers.AutoConfig.for_model(family, **values)
+    model = getattr(transformers, kind).from_config(config).float().eval()
     # transformers starts norms at one and biases at zero, where ignoring them would go unseen.
     # It also starts KDA with a decay so strong that the state hardly matters.
     for name, tensor in model.state_dict().items():

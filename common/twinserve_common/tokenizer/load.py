@@ -24,14 +24,16 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
 
 
 def read_eos_ids(folder: Path, tokenizer: Tokenizer | None) -> frozenset[int]:
-    """Every id that ends a reply. Checkpoints spread them over three places."""
+    """Every id that ends a reply. Checkpoints spread them over several places."""
     eos_ids = {tokenizer.eos_id} if tokenizer and tokenizer.eos_id is not None else set()
     for path in (folder / "generation_config.json", folder / "config.json"):
-        value = read_json(path).get("eos_token_id") if path.is_file() else None
-        if value is None:
-            continue
-        listed = value if isinstance(value, list) else [value]
-        if not all(isinstance(token_id, int) for token_id in listed):
-            raise StartupError(f"eos_token_id in {path} must be a token id or a list of them")
-        eos_ids.update(listed)
+        config = read_json(path) if path.is_file() else {}
+        for section in config, config.get("text_config"):
+            value = section.get("eos_token_id") if isinstance(section, dict) else None
+            if value is None:
+                continue
+            listed = value if isinstance(value, list) else [value]
+            if not all(isinstance(token_id, int) for token_id in listed):
+                raise StartupError(f"eos_token_id in {path} must be a token id or a list of them")
+            eos_ids.update(listed)
     return frozenset(eos_ids)

@@ -16,6 +16,10 @@ from twinserve_engine.models.config import EMBEDDING, HEAD, ModelConfig
 
 # From the names on the hub and inside transformers to those in `ModelConfig.shapes`, in order.
 _RENAMES = (
+    ("language_model.model.", "model."),
+    ("language_model.lm_head.", "lm_head."),
+    ("model.language_model.", "model."),
+    ("model.blocks.", "model.layers."),
     (".word_embeddings.", ".embed_tokens."),
     (".attention.", ".self_attn."),
     (".self_attn.dense.", ".self_attn.o_proj."),
@@ -154,7 +158,8 @@ def _check(stored: _Stored, shape: tuple[int, ...]) -> None:
 def _is_unused_by_design(name: str, config: ModelConfig) -> bool:
     layer = re.match(r"model\.layers\.(\d+)\.", name)
     is_draft = layer is not None and int(layer[1]) in config.draft_layers
-    return is_draft or name.endswith(".rotary_emb.inv_freq")
+    is_vision = re.match(r"(model\.)?(visual|vision_tower|mm_projector)\.", name) is not None
+    return is_draft or is_vision or name.endswith(".rotary_emb.inv_freq")
 
 
 def _start_alike(*tables: _Stored) -> bool:

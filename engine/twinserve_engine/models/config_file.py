@@ -9,15 +9,15 @@ from twinserve_engine.models.config import ModelConfig, Stage
 
 # The names that transformers uses, and those that checkpoints use for the same thing.
 _SYNONYMS = {
-    "dtype": "torch_dtype",
-    "max_position_embeddings": "model_max_length",
-    "n_group": "num_expert_group",
-    "n_shared_experts": "num_shared_experts",
-    "norm_topk_prob": "moe_renormalize",
-    "num_experts_per_tok": "num_experts_per_token",
-    "num_local_experts": "num_experts",
-    "num_mtp_layers": "num_nextn_predict_layers",
-    "rope_type": "type",
+    "dtype": ["torch_dtype"],
+    "max_position_embeddings": ["model_max_length"],
+    "n_group": ["num_expert_group"],
+    "n_shared_experts": ["num_shared_experts"],
+    "norm_topk_prob": ["moe_renormalize"],
+    "num_experts_per_tok": ["num_experts_per_token"],
+    "num_local_experts": ["num_experts", "n_routed_experts"],
+    "num_mtp_layers": ["num_nextn_predict_layers"],
+    "rope_type": ["type"],
 }
 
 
@@ -50,6 +50,13 @@ class ConfigFile:
 
     def section(self, key: str) -> "ConfigFile":
         return ConfigFile(self._typed(key, {}, (dict,), "an object"))
+
+    @property
+    def text_model(self) -> "ConfigFile":
+        """A multimodal model's text_config, with what the top level says of the whole model."""
+        shared = "dtype", "quantization_config", "tie_word_embeddings"
+        text = self._typed("text_config", None, (dict,), "an object")
+        return ConfigFile(text | {key: self._find(key) for key in shared if self.has(key)})
 
     def require(self, **supported: object) -> None:
         """Refuses a config that gives any of these keys another value."""
@@ -129,8 +136,8 @@ class ConfigFile:
         return self.section("rope_scaling" if self.has("rope_scaling") else "rope_parameters")
 
     def _find(self, key: str) -> Any:
-        value = self._values.get(key)
-        return self._values.get(_SYNONYMS.get(key, key)) if value is None else value
+        values = map(self._values.get, [key, *_SYNONYMS.get(key, [])])
+        return next((value for value in values if value is not None), None)
 
     def _typed(self, key: str, default: Any, types: tuple[type, ...], expected: str) -> Any:
         value = self._find(key)

@@ -10,7 +10,10 @@ from twinserve_engine.models.config_file import ConfigFile
 
 FAMILIES = {
     "bailing_hybrid": hybrid_families.bailing_hybrid,
+    "deepseek_v3": hybrid_families.deepseek_v3,
     "granitemoe": gqa_families.granitemoe,
+    "kimi_k2": hybrid_families.deepseek_v3,
+    "kimi_k25": hybrid_families.kimi_k25,
     "kimi_linear": hybrid_families.kimi_linear,
     "llama": gqa_families.llama,
     "qwen3": gqa_families.qwen3,

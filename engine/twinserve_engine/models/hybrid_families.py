@@ -1,6 +1,7 @@
-"""Families that mix KDA and MLA layers, with dense layers first and experts after them."""
+"""Families of MLA layers, alone or among KDA layers, with dense layers first and then experts."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from twinserve_engine.layers.kda import KdaConfig
@@ -14,6 +15,21 @@ from twinserve_engine.models.config import (
 )
 from twinserve_engine.models.config_file import ConfigFile
 from twinserve_engine.moe.block import MoeConfig
+
+
+def deepseek_v3(file: ConfigFile) -> ModelConfig:
+    file.require(
+        rope_interleave=True, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1
+    )
+    mixers = [_rotated_mla(file, default_theta=1e4)] * len(file.layers)
+    return _stack(file, mixers, file.number("rms_norm_eps", 1e-6), default_dense_layers=3)
+
+
+def kimi_k25(file: ConfigFile) -> ModelConfig:
+    text = file.text_model
+    if text.text("model_type", "kimi_k2") != "kimi_k2":
+        text.require(model_type="deepseek_v3")
+    return deepseek_v3(text)
 
 
 def kimi_linear(file: ConfigFile) -> ModelConfig:
@@ -38,7 +54,9 @@ def kimi_linear(file: ConfigFile) -> ModelConfig:
     full_layers = []
     if not file.has("layer_types"):
         full_layers = [number - 1 for number in linear.items("full_attn_layers")]
-    return _stack(file, kda, _mla(file), full_layers, default_dense_layers=1)
+    return _stack(
+        file, _interleave(file, kda, _mla(file), full_layers), eps, default_dense_layers=1
+    )
 
 
 def bailing_hybrid(file: ConfigFile) -> ModelConfig:
@@ -62,25 +80,15 @@ def bailing_hybrid(file: ConfigFile) -> ModelConfig:
         lower_bound=file.number("kda_lower_bound", -5) if bounded else None,
         norm_eps=file.number("rms_norm_eps", 1e-6),
     )
-    mla = _mla(file)
-    mla = replace(
-        mla,
-        rotary=file.rotary(mla.rope_dim, default_theta=6e6),
-        scale=mla.scale * file.yarn_gain_on_all_channels**2,
-        output_gate=True,
-    )
+    mla = replace(_rotated_mla(file, default_theta=6e6), output_gate=True)
     group = file.size("layer_group_size", 6)
-    full_layers = list(file.layers[group - 1 :: group])
-    return _stack(file, kda, mla, full_layers, default_dense_layers=2)
+    mixers = _interleave(file, kda, mla, file.layers[group - 1 :: group])
+    return _stack(file, mixers, kda.norm_eps, default_dense_layers=2)
 
 
-def _stack(
-    file: ConfigFile,
-    kda: KdaConfig,
-    mla: MlaConfig,
-    default_full_layers: list[int],
-    default_dense_layers: int,
-) -> ModelConfig:
+def _interleave(
+    file: ConfigFile, kda: KdaConfig, mla: MlaConfig, default_full_layers: Sequence[int]
+) -> list[MixerConfig]:
     mixers: dict[str, MixerConfig] = {"linear_attention": kda, "full_attention": mla}
     kinds = file.per_layer(
         "layer_types",
@@ -88,11 +96,16 @@ def _stack(
     )
     if unknown := set(kinds) - set(mixers):
         raise ValueError(f"layer_types holds {unknown.pop()!r}, which is not supported")
-    feed_forwards = _feed_forwards(file, default_dense_layers)
-    stages = decoder_layers(zip(map(mixers.__getitem__, kinds), feed_forwards, strict=True))
+    return [mixers[kind] for kind in kinds]
+
+
+def _stack(
+    file: ConfigFile, mixers: Sequence[MixerConfig], norm_eps: float, default_dense_layers: int
+) -> ModelConfig:
+    stages = decoder_layers(zip(mixers, _feed_forwards(file, default_dense_layers), strict=True))
     layers = len(file.layers)
     drafts = range(layers, layers + file.size("num_mtp_layers", 1, minimum=0))
-    return replace(file.model(stages, kda.norm_eps), draft_layers=drafts)
+    return replace(file.model(stages, norm_eps), draft_layers=drafts)
 
 
 def _mla(file: ConfigFile) -> MlaConfig:
@@ -109,6 +122,12 @@ def _mla(file: ConfigFile) -> MlaConfig:
         rotary=None,
         output_gate=False,
     )
+
+
+def _rotated_mla(file: ConfigFile, default_theta: float) -> MlaConfig:
+    mla = _mla(file)
+    rotary = file.rotary(mla.rope_dim, default_theta)
+    return replace(mla, rotary=rotary, scale=mla.scale * file.yarn_gain_on_all_channels**2)
 
 
 def _feed_forwards(file: ConfigFile, default_dense_layers: int) -> list[FeedForwardConfig]:
