@@ -25,6 +25,7 @@ from twinserve_engine.cache.allocator import Lease
 from twinserve_engine.cache.layout import Part
 from twinserve_engine.loading import LoadedModel, load_model
 from twinserve_engine.loop import EngineLoop, LaunchedStep
+from twinserve_engine.telemetry import WorkerTelemetry
 from twinserve_engine.transport.grpc_fetcher import GrpcTransport
 from twinserve_engine.transport.interface import Fetch
 from twinserve_prefill.pacing import WorkModel
@@ -172,7 +173,9 @@ async def _serve_prefill(one_sided: bool) -> None:
     allocator.release(lease)
     tier = _IdleTier(loaded)
     server, port = new_server("127.0.0.1", 0)
-    servicer = PrefillServicer(loaded, engine, tier.scheduler, False, one_sided)
+    servicer = PrefillServicer(
+        loaded, engine, tier.scheduler, WorkerTelemetry("prefill"), False, one_sided
+    )
     worker_pb2_grpc.add_PrefillServicer_to_server(servicer, server)
     await server.start()
     print(port, flush=True)

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 
 from twinserve_cli.processes import WorkerSpec
 from twinserve_cli.rank import become_rank
+from twinserve_common.telemetry.logs import set_up_logs
 
 
 def main() -> None:
@@ -27,6 +28,7 @@ def main() -> None:
         print(json.dumps(message, default=asdict), file=reports)
 
     spec = TypeAdapter(WorkerSpec).validate_python(orders)
+    set_up_logs(spec.settings.logs, spec.role)
     become_rank(spec.role, spec.settings, spec.endpoint, report)
 
 

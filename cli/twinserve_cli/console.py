@@ -1,6 +1,7 @@
 """What a person sees while a command starts."""
 
 import json
+import logging
 import shlex
 import time
 from typing import TYPE_CHECKING
@@ -14,6 +15,8 @@ from twinserve_common.settings import GatewaySettings
 
 if TYPE_CHECKING:
     from twinserve_gateway.server import Gateway
+
+_log = logging.getLogger(__name__)
 
 
 class StartupDisplay:
@@ -29,7 +32,7 @@ class StartupDisplay:
     def show(self, worker: str, progress: str) -> None:
         phase = progress.partition(",")[0]
         if not self._console.is_terminal and not self._phases.get(worker, "").startswith(phase):
-            self._console.print(f"{worker}: {phase}")
+            _log.info("%s: %s", worker, phase)
         self._phases[worker] = progress
         self._status.update(Text("\n  ".join(map(": ".join, self._phases.items()))))
 

@@ -56,7 +56,7 @@ class Launcher:
         # Imported only now, so that it loads while the workers do.
         from twinserve_gateway.server import Gateway
 
-        gateway = await Gateway.open(self._settings)
+        gateway = await Gateway.open(self._settings, exports_workers=True)
         cleanup.push_async_callback(gateway.stop)
         await gateway.start()
         starts = await asyncio.gather(*(w.wait_until_ready(display.show) for w in workers))

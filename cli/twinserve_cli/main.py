@@ -1,6 +1,5 @@
 """The `twinserve` command. A service is imported only inside the command that runs it."""
 
-import logging
 import os
 import secrets
 import sys
@@ -12,7 +11,8 @@ from twinserve_cli import options
 from twinserve_cli.clients import commands
 from twinserve_cli.options import ROLES, Flags, gateway_settings, takes, worker_settings
 from twinserve_common.errors import StartupError
-from twinserve_common.settings import WorkerEndpoint
+from twinserve_common.settings import Logs, WorkerEndpoint
+from twinserve_common.telemetry.logs import set_up_logs
 
 app = typer.Typer(
     help="Serve language models with prefill and decode on separate tiers. "
@@ -22,16 +22,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(commands.app)
-_SHARED = options.DRAIN, options.EXPOSURE, options.CLUSTER_SECURITY, options.SOURCE
+_SHARED = (
+    options.DRAIN,
+    options.EXPOSURE,
+    options.CLUSTER_SECURITY,
+    options.SOURCE,
+    options.TELEMETRY,
+)
 _GATEWAY = options.GATEWAY, options.ACCESS
 _WORKER = options.MODEL, options.CAPACITY, options.PARALLELISM, options.RANKS
 
 
 @app.callback()
-def set_up_logs() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    for package in "twinserve_cli", "twinserve_gateway":
-        logging.getLogger(package).setLevel(logging.INFO)
+def quieten_grpc() -> None:
     # gRPC otherwise logs every peer that stops.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
@@ -46,6 +49,7 @@ def serve(flags: Flags) -> None:
     from twinserve_cli.launcher import Launcher
     from twinserve_cli.processes import WorkerSpec
 
+    set_up_logs(options.settings_from(Logs, flags), "gateway")
     # Other users of this machine can reach the workers' loopback ports too.
     flags = {**flags, "cluster_token": flags["cluster_token"] or secrets.token_urlsafe()}
     tiers = {role: worker_settings(flags, role) for role in ROLES}
@@ -65,6 +69,7 @@ def gateway(flags: Flags) -> None:
     """Run one gateway of a cluster. It needs no torch, and none of the model's weights."""
     from twinserve_cli.cluster import run_gateway
 
+    set_up_logs(options.settings_from(Logs, flags), "gateway")
     uvloop.run(run_gateway(gateway_settings(flags), _redis_url(flags)))
 
 
@@ -85,6 +90,7 @@ def decode(flags: Flags) -> None:
 def _join_cluster(role: str, flags: Flags) -> None:
     from twinserve_cli.cluster import run_worker
 
+    set_up_logs(options.settings_from(Logs, flags), role)
     endpoint = options.settings_from(WorkerEndpoint, {**flags, "redis": _redis_url(flags)})
     run_worker(role, worker_settings(flags, role), endpoint)
 

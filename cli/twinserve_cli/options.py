@@ -15,13 +15,14 @@ import typer
 from twinserve_common.settings import (
     ClusterSecurity,
     GatewaySettings,
+    Logs,
     Parallelism,
     WorkerEndpoint,
     WorkerSettings,
 )
 
 _Settings = TypeVar(
-    "_Settings", ClusterSecurity, GatewaySettings, WorkerEndpoint, WorkerSettings, Parallelism
+    "_Settings", ClusterSecurity, GatewaySettings, Logs, WorkerEndpoint, WorkerSettings, Parallelism
 )
 Flags = Mapping[str, Any]
 ROLES = "prefill", "decode"
@@ -35,7 +36,7 @@ class Flag:
     minimum: float | None = None
     maximum: float | None = None
     # The first of these with a field of its name gives the default.
-    owners: tuple[type, ...] = (GatewaySettings, WorkerSettings, Parallelism)
+    owners: tuple[type, ...] = (GatewaySettings, WorkerSettings, Parallelism, Logs)
 
     def parameter(self, panel: str) -> inspect.Parameter:
         default = next((getattr(o, self.name) for o in self.owners if hasattr(o, self.name)), None)
@@ -100,6 +101,12 @@ REDIS = _group(
 )
 DRAIN = _group(
     "Network", Flag("drain_timeout", float, "Seconds that open requests get after SIGTERM.", 0)
+)
+TELEMETRY = _group(
+    "Metrics and logs",
+    _port("metrics_port", "Serve /metrics with no key on this port"),
+    Flag("log_format", Literal["text", "json"], "How lines on standard error are written."),
+    Flag("log_level", Literal["info", "warning"], "info writes a line for each request."),
 )
 ACCESS = _group(
     "Security",
@@ -220,5 +227,6 @@ def worker_settings(flags: Flags, role: str) -> WorkerSettings:
     return replace(
         settings_from(WorkerSettings, flags),
         parallelism=parallelism,
+        logs=settings_from(Logs, flags),
         cluster=settings_from(ClusterSecurity, flags),
     )

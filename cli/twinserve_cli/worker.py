@@ -20,10 +20,13 @@ from twinserve_cli.rank import Started
 from twinserve_cli.stopping import run_until_stopped
 from twinserve_cli.tiers import embed_tiers, rehearse
 from twinserve_common.errors import StartupError
+from twinserve_common.listening import listen_if_asked
 from twinserve_common.rpc import RequireWorkerId, add_health_and_reflection, new_server
 from twinserve_common.security import ClusterCredentials
 from twinserve_common.settings import WorkerEndpoint, WorkerSettings
 from twinserve_common.tasks import first_of
+from twinserve_common.telemetry.metrics import Scrape, serving_metrics
+from twinserve_common.telemetry.worker_metrics import add_worker_metrics
 from twinserve_decode.grammars import GrammarCompiler
 from twinserve_decode.servicer import DecodeServicer
 from twinserve_decode.tier import DecodeTier
@@ -31,6 +34,7 @@ from twinserve_engine.health import WorkerHealth
 from twinserve_engine.loading import LoadedModel, load_model
 from twinserve_engine.loop import EngineLoop
 from twinserve_engine.servicer import WorkerServicer
+from twinserve_engine.telemetry import WorkerTelemetry
 from twinserve_engine.transport.grpc_fetcher import GrpcTransport
 from twinserve_prefill.servicer import PrefillServicer
 from twinserve_prefill.tier import PrefillTier
@@ -55,6 +59,8 @@ async def run_worker(
     """
     worker_id = secrets.token_hex(8)
     if settings.rank == 0:  # The port comes first, so that a clash is reported early.
+        telemetry = WorkerTelemetry(role)
+        metrics_listener = listen_if_asked(endpoint.host, endpoint.metrics_port)
         credentials = ClusterCredentials(settings.cluster)
         guards = [*credentials.interceptors, RequireWorkerId(worker_id)]
         server, port = new_server(
@@ -76,9 +82,11 @@ async def run_worker(
         return loaded.world.follow()
     loaded.world.lead()
     started = Started(worker_id, advertised_address(endpoint, port), loaded.memory_budget)
-    leader = _Leader(settings, loaded, engine, tiers, server)
+    leader = _Leader(settings, loaded, engine, tiers, server, telemetry)
     lease = hold_lease(endpoint, settings, started, loaded.fingerprint, leader.loads)
-    return await leader.run(lambda: on_ready(started), lease)
+    scrape = partial(leader.scrape, endpoint.served_model_name or settings.model)
+    async with serving_metrics(metrics_listener, scrape):
+        return await leader.run(lambda: on_ready(started), lease)
 
 
 class _Leader:
@@ -91,29 +99,37 @@ class _Leader:
         engine: EngineLoop,
         tiers: Sequence[DecodeTier | PrefillTier],
         server: grpc.aio.Server,
+        telemetry: WorkerTelemetry,
     ) -> None:
         self._settings, self._loaded, self._engine = settings, loaded, engine
-        self._tiers, self._server = tiers, server
+        self._tiers, self._server, self._telemetry = tiers, server, telemetry
         self._health = WorkerHealth(engine, settings.stall_timeout)
         self._prefill: PrefillServicer | None = None
-        servicer = WorkerServicer(loaded, engine, tiers, self._health)
-        worker_pb2_grpc.add_WorkerServicer_to_server(servicer, server)
+        self._servicer = WorkerServicer(loaded, engine, tiers, self._health, telemetry)
+        worker_pb2_grpc.add_WorkerServicer_to_server(self._servicer, server)
         self._services = ["twinserve.v1.Worker"]
         for tier in tiers:
             if isinstance(tier, PrefillTier):
                 caches = not settings.disable_prefix_cache
                 one_sided = settings.kv_transport == "nixl"
-                self._prefill = PrefillServicer(loaded, engine, tier.scheduler, caches, one_sided)
+                self._prefill = PrefillServicer(
+                    loaded, engine, tier.scheduler, telemetry, caches, one_sided
+                )
                 worker_pb2_grpc.add_PrefillServicer_to_server(self._prefill, server)
                 self._services.append("twinserve.v1.Prefill")
             else:
                 grammars = GrammarCompiler(settings, loaded.model.config.vocab_size)
-                decode = DecodeServicer(loaded, engine, tier.scheduler, grammars)
+                decode = DecodeServicer(loaded, engine, tier.scheduler, grammars, telemetry)
                 worker_pb2_grpc.add_DecodeServicer_to_server(decode, server)
                 self._services.append("twinserve.v1.Decode")
 
     def loads(self) -> list[dict[str, Any]]:
         return [asdict(tier.load()) for tier in self._tiers]
+
+    async def scrape(self, model_name: str) -> bytes:
+        scrape = Scrape(model_name)
+        add_worker_metrics(scrape, self._servicer.description())
+        return scrape.render()
 
     async def run(self, on_ready: Callable[[], None], lease: Coroutine[None, None, object]) -> None:
         probes = await add_health_and_reflection(self._server, self._services)
@@ -124,7 +140,8 @@ class _Leader:
             await self._server.start()
             on_ready()
             watching = self._health.watch(self._loaded.world.heartbeat, probes, self._services)
-            await first_of(asyncio.shield(engine), watching, lease)
+            experts = self._telemetry.watch_experts(self._loaded.recorder, self._engine)
+            await first_of(asyncio.shield(engine), watching, experts, lease)
             raise StartupError("the engine has stalled, and is not expected to go on")
 
         try:
@@ -133,6 +150,7 @@ class _Leader:
             await self._server.stop(grace=None)
             self._engine.stop()
             await asyncio.wait([engine], timeout=_LAST_STEP_S)
+            self._telemetry.tracer.flush()
 
     async def _drain(self) -> None:
         """What is still open afterwards fails, and gateways move it at no cost to its retries."""

@@ -54,7 +54,10 @@ def refusing(code: grpc.StatusCode, reason: str) -> grpc.RpcMethodHandler:
 class RequireKey(grpc.aio.ServerInterceptor):
     """Refuses every call but health checks unless it bears one of the keys."""
 
-    def __init__(self, keys: Iterable[str], refusal: str) -> None:
+    def __init__(
+        self, keys: Iterable[str], refusal: str, on_refusal: Callable[[], None] = lambda: None
+    ) -> None:
+        self._on_refusal = on_refusal
         self._keys = tuple(keys)
         self._refuse = refusing(grpc.StatusCode.UNAUTHENTICATED, refusal)
 
@@ -66,6 +69,7 @@ class RequireKey(grpc.aio.ServerInterceptor):
         authorization = dict(details.invocation_metadata or ()).get("authorization")
         if details.method.startswith(_PROBE_PREFIX) or matching_key(authorization, self._keys):
             return await continuation(details)
+        self._on_refusal()
         return self._refuse
 
 

@@ -16,6 +16,12 @@ class ClusterSecurity:
 
 
 @dataclass(frozen=True)
+class Logs:
+    log_format: str = "text"
+    log_level: str = "info"
+
+
+@dataclass(frozen=True)
 class GatewaySettings:
     model: str
     revision: str | None = None
@@ -23,6 +29,7 @@ class GatewaySettings:
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 50051
+    metrics_port: int | None = None
     api_key: Sequence[str] | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)
     allow_unauthenticated: bool = False
@@ -40,6 +47,7 @@ class WorkerEndpoint:
 
     host: str = "127.0.0.1"
     port: int = 0
+    metrics_port: int | None = None
     advertise_address: str | None = None
     redis: str | None = field(default=None, repr=False)
     served_model_name: str | None = None
@@ -77,6 +85,7 @@ class WorkerSettings:
     kv_transport: str = "grpc"
     cluster: ClusterSecurity = ClusterSecurity()
     parallelism: Parallelism = Parallelism()
+    logs: Logs = Logs()
     drain_timeout: float = _DRAIN_TIMEOUT
     stall_timeout: float = 60.0
     rank_timeout: float = 60.0

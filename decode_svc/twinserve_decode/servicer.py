@@ -14,9 +14,11 @@ from twinserve_decode.grammars import GrammarCompiler
 from twinserve_decode.request import DecodeRequest, Ending, Output, TokenChoice
 from twinserve_decode.scheduler import DecodeScheduler
 from twinserve_decode.shaping import Shaper, Shaping
+from twinserve_decode.spans import DecodeSpans
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop
 from twinserve_engine.servicer import check_tokens, write_token
+from twinserve_engine.telemetry import WorkerTelemetry
 from twinserve_kernels.parameters import MAX_TOP_LOGPROBS
 
 UNREAD_SECONDS = 10.0
@@ -37,7 +39,9 @@ class DecodeServicer(worker_pb2_grpc.DecodeServicer):
         engine: EngineLoop,
         scheduler: DecodeScheduler,
         grammars: GrammarCompiler,
+        telemetry: WorkerTelemetry,
     ) -> None:
+        self._telemetry = telemetry
         self._grammars = grammars
         self._loaded = loaded
         self._engine = engine
@@ -47,18 +51,27 @@ class DecodeServicer(worker_pb2_grpc.DecodeServicer):
         self, commands: AsyncIterator[worker_pb2.DecodeCommand], context: grpc.aio.ServicerContext
     ) -> None:
         steps: Mailbox[list[Output]] = Mailbox()
+        spans = DecodeSpans(self._telemetry)
         try:
-            await first_of(self._read_commands(commands, steps), _write_steps(steps, context))
+            await first_of(
+                self._read_commands(commands, steps, spans), _write_steps(steps, spans, context)
+            )
         finally:
+            spans.close()
             self._engine.post(self._scheduler.cancel_all, steps.put)
 
     async def _read_commands(
-        self, commands: AsyncIterator[worker_pb2.DecodeCommand], steps: Mailbox[list[Output]]
+        self,
+        commands: AsyncIterator[worker_pb2.DecodeCommand],
+        steps: Mailbox[list[Output]],
+        spans: DecodeSpans,
     ) -> None:
         async for command in commands:
             if not command.HasField("add"):
                 self._engine.post(self._scheduler.cancel, command.cancel)
+                spans.end(command.cancel)
                 continue
+            spans.begin(command.add)
             try:
                 self._engine.post(self._scheduler.add, self._parse(command.add, steps.put))
             except ValueError as error:
@@ -113,11 +126,14 @@ class DecodeServicer(worker_pb2_grpc.DecodeServicer):
         return Shaper(shaping, prompt, generated, frozenset(add.stop_token_ids), grammar)
 
 
-async def _write_steps(steps: Mailbox[list[Output]], context: grpc.aio.ServicerContext) -> None:
+async def _write_steps(
+    steps: Mailbox[list[Output]], spans: DecodeSpans, context: grpc.aio.ServicerContext
+) -> None:
     """Returns if the gateway stops reading, as its outputs would otherwise pile up here."""
     while True:
         message = worker_pb2.DecodeStep()
-        for output in await steps.get():
+        spans.follow(outputs := await steps.get())
+        for output in outputs:
             entry = message.outputs.add(
                 request_id=output.request_id,
                 position=output.position,

@@ -13,13 +13,20 @@ from twinserve_engine.health import WorkerHealth
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop, Tier
 from twinserve_engine.moe.recorder import ExpertRecorder
+from twinserve_engine.telemetry import WorkerTelemetry
 from twinserve_engine.tokens import ScoredToken
 
 
 class WorkerServicer(worker_pb2_grpc.WorkerServicer):
     def __init__(
-        self, loaded: LoadedModel, engine: EngineLoop, tiers: Sequence[Tier], health: WorkerHealth
+        self,
+        loaded: LoadedModel,
+        engine: EngineLoop,
+        tiers: Sequence[Tier],
+        health: WorkerHealth,
+        telemetry: WorkerTelemetry,
     ) -> None:
+        self._telemetry = telemetry
         self._health = health
         self._loaded = loaded
         self._engine = engine
@@ -28,6 +35,9 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
     async def Describe(
         self, request: worker_pb2.DescribeRequest, context: grpc.aio.ServicerContext
     ) -> worker_pb2.DescribeResponse:
+        return self.description()
+
+    def description(self) -> worker_pb2.DescribeResponse:
         capacity, allocator = self._loaded.capacity, self._loaded.pool.allocator
         pages, slots = capacity.pages * allocator.replicas, capacity.slots * allocator.replicas
         loads = (asdict(tier.load()) for tier in self._tiers)
@@ -39,6 +49,10 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
             state=self._health.state,
             fingerprint=self._loaded.fingerprint,
             page_tokens=allocator.page_size,
+            free_pages=allocator.free_pages,
+            free_slots=allocator.free_slots,
+            prefill_totals=self._telemetry.prefill_totals(),
+            expert_load_imbalance=self._telemetry.expert_load_imbalance,
         )
 
     async def RecordExperts(

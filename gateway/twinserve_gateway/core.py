@@ -19,6 +19,8 @@ from twinserve_gateway.request import (
     TokenizeChat,
     TokenizeText,
 )
+from twinserve_gateway.telemetry.monitor import Monitor
+from twinserve_gateway.telemetry.record import RequestRecord
 from twinserve_gateway.workers import WorkerPool
 
 # Up to about a millisecond of reading and tokenising stays on the event loop.
@@ -39,7 +41,9 @@ class Core:
         pool: WorkerPool,
         access: Access,
         admission: Admission,
+        monitor: Monitor,
     ) -> None:
+        self.monitor = monitor
         self.access = access
         self.admission = admission
         self.model_name = model_name
@@ -74,11 +78,16 @@ class Core:
         return await self._in_thread(work, is_slow=size > _SMALL_BYTES)
 
     async def accept(
-        self, request: CompletionRequest | ChatRequest, tenant: bytes, size: int
+        self,
+        request: CompletionRequest | ChatRequest,
+        tenant: bytes,
+        size: int,
+        record: RequestRecord,
     ) -> Generation:
         """Raises whatever can be known to be wrong before a worker is called."""
         with self.admission.admit():
             self.check_model(request.model)
+            record.expect(request, size)
             # With no workers, this waits and refuses while the front can still send a status.
             plan = partial(self._planner.plan, request, tenant, await self.pool.limits())
             size *= request.n
@@ -89,7 +98,7 @@ class Core:
             else:
                 plans = await self.compute(plan, size)
             choices = [
-                Choice(index, each, Relay(self.pool, self.admission, each.add, each.run))
+                Choice(index, each, Relay(self.pool, self.admission, each.add, each.run, record))
                 for index, each in enumerate(plans)
             ]
             return Generation(choices, request.n)

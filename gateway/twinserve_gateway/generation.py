@@ -37,10 +37,12 @@ class Choice:
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """The last one has a finish reason. Close the iterator to cancel the request."""
-        echo, reader = self._echo, self.reader
+        echo, reader, timeline = self._echo, self.reader, self.relay.timeline
         async with aclosing(self.relay.outputs()) as batches:
             async for outputs in batches:
                 if echo is not None:
+                    if not reader.wants_tokens:
+                        timeline.finish("length")
                     for delta in self._echo_deltas(echo):
                         yield delta
                         await asyncio.sleep(0)
@@ -50,7 +52,9 @@ class Choice:
                 # With no text to go by, clients count tokens by counting deltas.
                 for group in [outputs] if reader.has_text else [[output] for output in outputs]:
                     delta = reader.read(self._index, group)
+                    timeline.add_tokens(len(delta.tokens))
                     if delta.finish_reason:
+                        timeline.finish(delta.finish_reason)
                         # The workers are released before the client is waited for.
                         await batches.aclose()
                     yield delta

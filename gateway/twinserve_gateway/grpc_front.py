@@ -32,6 +32,7 @@ from twinserve_gateway.grpc_messages import (
 )
 from twinserve_gateway.reader import Delta
 from twinserve_gateway.request import ChatRequest, CompletionRequest
+from twinserve_gateway.telemetry.record import REQUEST_ID_HEADER, choose_request_id
 
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _HEALTH_PERIOD_S = 0.1
@@ -116,19 +117,26 @@ class _InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         respond: Callable[[Delta, bool], pb.GenerateResponse | pb.ChatResponse],
         context: grpc.aio.ServicerContext,
     ) -> None:
+        metadata = dict(context.invocation_metadata() or ())
+        request_id = choose_request_id(metadata.get(REQUEST_ID_HEADER))
+        # Not among the headers: once it has those, a client no longer retries the call.
+        context.set_trailing_metadata([(REQUEST_ID_HEADER, request_id)])
+        route = f"gRPC {call.DESCRIPTOR.name.removesuffix('Request')}"
         async with _reporting_errors(context):
-            authorization = dict(context.invocation_metadata() or ()).get("authorization")
-            tenant = self._core.access.tenant(authorization)
-            request, size = await self._read(call, read)
-            generation = await self._core.accept(request, tenant, size)
-            unfinished = len(generation)
-            async with aclosing(generation.deltas()) as deltas:
-                async for delta in deltas:
-                    response = respond(delta, request.top_logprobs is not None)
-                    unfinished -= delta.finish_reason is not None
-                    if not unfinished:
-                        response.usage.CopyFrom(pb.Usage(**asdict(generation.usage())))
-                    await context.write(response)
+            with self._core.monitor.observe(
+                route, request_id, metadata.get("traceparent", "")
+            ) as record:
+                tenant = self._core.access.tenant(metadata.get("authorization"))
+                request, size = await self._read(call, read)
+                generation = await self._core.accept(request, tenant, size, record)
+                unfinished = len(generation)
+                async with aclosing(generation.deltas()) as deltas:
+                    async for delta in deltas:
+                        response = respond(delta, request.top_logprobs is not None)
+                        unfinished -= delta.finish_reason is not None
+                        if not unfinished:
+                            response.usage.CopyFrom(pb.Usage(**asdict(generation.usage())))
+                        await context.write(response)
 
 
 @asynccontextmanager
@@ -151,4 +159,6 @@ async def _abort(context: grpc.aio.ServicerContext, error: GatewayError) -> None
             code = grpc.StatusCode.UNAVAILABLE
     hint = [("grpc-retry-pushback-ms", str(1000 * RETRY_AFTER_S))]
     trailers = hint if isinstance(error, UnavailableError) else []
-    await context.abort(code, str(error)[:_MAX_STATUS_CHARACTERS], tuple(trailers))
+    await context.abort(
+        code, str(error)[:_MAX_STATUS_CHARACTERS], (*context.trailing_metadata(), *trailers)
+    )

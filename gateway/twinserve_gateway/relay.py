@@ -10,6 +10,7 @@ from twinserve_gateway.attempt import TOKENLESS_ENDINGS, Attempt
 from twinserve_gateway.decode_stream import failure
 from twinserve_gateway.errors import InvalidRequestError, UnavailableError
 from twinserve_gateway.routing import Needs
+from twinserve_gateway.telemetry.record import RequestRecord
 from twinserve_gateway.workers import WorkerPool
 
 # The pause before each retry. There are few, as the request may be what kills its workers.
@@ -18,13 +19,20 @@ RETRY_PAUSES_S = (0.0, 0.2, 0.8)
 
 class Relay:
     def __init__(
-        self, pool: WorkerPool, admission: Admission, request: AddRequest, run: RunRequest
+        self,
+        pool: WorkerPool,
+        admission: Admission,
+        request: AddRequest,
+        run: RunRequest,
+        record: RequestRecord,
     ) -> None:
         """Each attempt fills in the id of both messages, and adds to `run` the tokens it lacks."""
         self._pool = pool
         self._admission = admission
         self._request = request
         self._run = run
+        self.timeline = record.add_choice(request.prompt_length)
+        request.traceparent = run.traceparent = self.timeline.traceparent
         final_length = request.prompt_length + request.max_tokens
         self._needs = Needs(request.token_ids, final_length, run.cache_salt)
         self._failures = 0
@@ -40,6 +48,7 @@ class Relay:
         try:
             while True:
                 route = await self._pool.route(self._needs)
+                self.timeline.routed(route)
                 with closing(Attempt(request, self._run, route)) as attempt:
                     ending = DecodeOutput.ENDING_UNSPECIFIED
                     while not ending:
@@ -60,6 +69,7 @@ class Relay:
                 if ending == DecodeOutput.ENDING_INVALID:
                     raise InvalidRequestError("response_format", last.error)
                 if ending == DecodeOutput.ENDING_FAILED:
+                    self.timeline.fail_over(route, attempt.suspects, last.error)
                     await self._spend_a_retry(attempt, last.error)
                 elif ending != DecodeOutput.ENDING_PREEMPTED:
                     return
@@ -73,6 +83,7 @@ class Relay:
         self._admission.waiting.discard(self)
         self._admission.streaming.add(self)
         report = await attempt.prefill_report()
+        self.timeline.begin(report)
         self.cached_tokens, self.prompt_scores = report.cached_tokens, report.prompt_scores
         if self.prompt_scores:
             self._run.ClearField("scoring")

@@ -1,13 +1,14 @@
 """Puts a gateway together, and runs it on the caller's event loop."""
 
 import asyncio
-from contextlib import ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn, Self
 
 import grpc
 
 from twinserve_common.identity import config_digest, model_names
+from twinserve_common.listening import listen, listen_if_asked
 from twinserve_common.model_files import fetch_metadata
 from twinserve_common.registry import Registry
 from twinserve_common.rpc import new_server
@@ -22,8 +23,9 @@ from twinserve_gateway.core import Core
 from twinserve_gateway.discovery import follow_leases
 from twinserve_gateway.grpc_front import GrpcFront
 from twinserve_gateway.planner import Planner
-from twinserve_gateway.rest.front import RestFront, listen
+from twinserve_gateway.rest.front import RestFront
 from twinserve_gateway.sampling import read_sampling_defaults
+from twinserve_gateway.telemetry.monitor import Monitor
 from twinserve_gateway.workers import WorkerPool
 
 # How long clients have to read the error that ends their streams.
@@ -33,41 +35,55 @@ _DRAIN_POLL_S = 0.05
 
 class Gateway:
     @classmethod
-    async def open(cls, settings: GatewaySettings) -> Self:
+    async def open(cls, settings: GatewaySettings, exports_workers: bool = False) -> Self:
         """Reads the model's files off the loop, which must stay free to act on Ctrl-C."""
-        return cls(settings, *await in_daemon_thread(lambda: _read_model(settings)))
+        return cls(
+            settings, *await in_daemon_thread(lambda: _read_model(settings)), exports_workers
+        )
 
     def __init__(
-        self, settings: GatewaySettings, folder: Path, tokenizer: Tokenizer | None, planner: Planner
+        self,
+        settings: GatewaySettings,
+        folder: Path,
+        tokenizer: Tokenizer | None,
+        planner: Planner,
+        exports_workers: bool,
     ) -> None:
         access, credentials = Access(settings), ClusterCredentials(settings.cluster)
         identity = read_identity(settings.tls_cert, settings.tls_key, "--tls-cert and --tls-key")
+        self.model_name = settings.served_model_name or settings.model
+        self.pool = WorkerPool(credentials, settings.worker_wait_timeout)
+        monitor = Monitor(self.model_name, self.pool, exports_workers)
+        guard = RequireKey(access.api_keys, NO_API_KEY, monitor.count_wrong_key)
         with ExitStack() as on_failure:
             listener = on_failure.enter_context(listen(settings.host, settings.port))
+            if metrics_listener := listen_if_asked(settings.host, settings.metrics_port):
+                on_failure.enter_context(metrics_listener)
             grpc_server, grpc_port = new_server(
                 settings.host,
                 settings.grpc_port,
-                [RequireKey(access.api_keys, NO_API_KEY)] if access.api_keys else [],
+                [guard] if access.api_keys else [],
                 identity and grpc.ssl_server_credentials([identity]),
             )
             on_failure.pop_all()
 
         self.port: int = listener.getsockname()[1]
         self.grpc_port = grpc_port
-        self.model_name = settings.served_model_name or settings.model
         self.has_tokenizer = tokenizer is not None
         self.can_chat = tokenizer is not None and tokenizer.chat_template is not None
 
-        self.pool = WorkerPool(credentials, settings.worker_wait_timeout)
         self._settings, self._folder = settings, folder
         self._admission = Admission(settings.max_queued_requests)
-        self._core = Core(self.model_name, planner, self.pool, access, self._admission)
+        self._core = Core(self.model_name, planner, self.pool, access, self._admission, monitor)
+        self._monitoring = monitor.running(metrics_listener)
+        self._cleanup = AsyncExitStack()
         self._rest = RestFront(listener, self._core, settings)
         self._grpc = GrpcFront(grpc_server, self._core)
         self._is_stopped = False
 
     async def start(self) -> None:
         """Workers come from `pool.update`, or from `follow`."""
+        await self._cleanup.enter_async_context(self._monitoring)
         await self._grpc.start()
 
     async def follow(self, registry: Registry) -> NoReturn:
@@ -89,6 +105,7 @@ class Gateway:
         self._is_stopped = True
         await self.pool.close()
         await asyncio.gather(self._rest.stop(_STOP_GRACE_S), self._grpc.stop(_STOP_GRACE_S))
+        await self._cleanup.aclose()
         self._core.close()
 
 

@@ -47,6 +47,9 @@ class WorkerPool:
         await self._remove(list(self._workers.values()), SHUTTING_DOWN)
         self._review()
 
+    def serving(self, role: str) -> list[Worker]:
+        return [w for w in self._workers.values() if w.is_serving and role in w.tiers]
+
     async def describe(self) -> dict[Worker, DescribeResponse]:
         """A fresh report from each worker that answers."""
         workers = [worker for worker in self._workers.values() if worker.answers]
@@ -82,8 +85,7 @@ class WorkerPool:
 
     def shortage(self) -> str:
         """Why a request has no route."""
-        roles = {role for w in self._workers.values() if w.is_serving for role in w.tiers}
-        if missing := [role for role in ("prefill", "decode") if role not in roles]:
+        if missing := [role for role in ("prefill", "decode") if not self.serving(role)]:
             return f"there is no {' or '.join(missing)} worker"
         if not self.can_serve:
             return "the prefill and decode workers differ in their weights or dtypes"

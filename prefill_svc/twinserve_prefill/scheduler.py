@@ -1,6 +1,7 @@
 """Decides which tokens of which prompts each prefill step computes."""
 
 import math
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -38,6 +39,7 @@ class Prompt:
     scoring: Scoring | None = None
     # Set when the request starts.
     cached_tokens: int = 0
+    started_at: float = 0.0
 
 
 @dataclass(eq=False)
@@ -261,6 +263,7 @@ class PrefillScheduler:
         allocator.grow(lease, receiver.tokens)
         if lease is receiver.lent:
             lease = allocator.share(lease, ROLE)
+        prompt.started_at = time.monotonic()
         cached = prompt.cached_tokens = match.usable * self._page_size
         self._running[request_id] = _Job(request_id, prompt, receiver, lease, cached, snapshots)
 

@@ -1,6 +1,7 @@
 """The Prefill gRPC service. It only moves messages to and from the engine thread."""
 
 import asyncio
+import time
 
 import grpc
 
@@ -10,6 +11,7 @@ from twinserve_common.prefixes import prefix_digests
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop
 from twinserve_engine.servicer import check_tokens, write_token
+from twinserve_engine.telemetry import WorkerTelemetry
 from twinserve_engine.transport.grpc_sender import serve_fetch
 from twinserve_engine.transport.nixl import NixlLender
 from twinserve_kernels.batch import PAGE_SIZE
@@ -23,6 +25,7 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
         loaded: LoadedModel,
         engine: EngineLoop,
         scheduler: PrefillScheduler,
+        telemetry: WorkerTelemetry,
         caches_prefixes: bool,
         one_sided: bool = False,
     ) -> None:
@@ -31,6 +34,7 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
         self._loaded = loaded
         self._engine = engine
         self._scheduler = scheduler
+        self._telemetry = telemetry
         # A fetch outlasts its request's place in the scheduler.
         self.open_fetches = 0
         self._lender = NixlLender(loaded.pool.layout) if one_sided else None
@@ -38,7 +42,7 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
     async def Run(
         self, request: worker_pb2.RunRequest, context: grpc.aio.ServicerContext
     ) -> worker_pb2.RunResponse:
-        token_ids = list(request.token_ids)
+        arrived_at, token_ids = time.monotonic(), list(request.token_ids)
         try:
             check_tokens(self._loaded, token_ids, len(token_ids))
             check_tokens(self._loaded, [request.scoring.next_token_id], 0)
@@ -53,14 +57,31 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
         if self._caches_prefixes:
             prompt.digests = prefix_digests(token_ids[:-1], request.cache_salt, PAGE_SIZE)
         self._engine.post(self._scheduler.submit, request.request_id, prompt)
+        span = self._telemetry.continue_trace("prefill", request.traceparent)
+        failure = None
         try:
             failure = await outcome.get()
         except asyncio.CancelledError:
             self._engine.post(self._scheduler.abort, request.request_id, "the Run was cancelled")
             raise
+        finally:
+            if span is not None:
+                if prompt.started_at:
+                    span.note("started", at=prompt.started_at)
+                sizes = {
+                    "twinserve.tokens": len(token_ids),
+                    "twinserve.cached_tokens": prompt.cached_tokens,
+                }
+                span.end(sizes, failure)
         if failure is not None:
             await context.abort(grpc.StatusCode.ABORTED, failure)
-        response = worker_pb2.RunResponse(cached_tokens=prompt.cached_tokens)
+        if self._caches_prefixes and prompt.scoring is None:
+            self._telemetry.count_lookup(len(token_ids), prompt.cached_tokens)
+        response = worker_pb2.RunResponse(
+            cached_tokens=prompt.cached_tokens,
+            queue_seconds=prompt.started_at - arrived_at,
+            compute_seconds=time.monotonic() - prompt.started_at,
+        )
         for position, token in enumerate(prompt.scoring.tokens if prompt.scoring else (), 1):
             write_token(response.prompt_scores.add(position=position), token)
         return response
@@ -68,6 +89,8 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
     async def Fetch(self, requests: object, context: grpc.aio.ServicerContext) -> None:
         self.open_fetches += 1
         try:
-            await serve_fetch(context, self._scheduler, self._loaded, self._engine, self._lender)
+            await serve_fetch(
+                context, self._scheduler, self._loaded, self._engine, self._lender, self._telemetry
+            )
         finally:
             self.open_fetches -= 1

@@ -4,6 +4,7 @@ from tests.support.local_engine import LocalEngine
 from twinserve.v1.worker_pb2 import AddRequest, DecodeCommand
 from twinserve_decode import servicer
 from twinserve_engine.loop import EngineLoop
+from twinserve_engine.telemetry import WorkerTelemetry
 
 
 class FullWindow:
@@ -24,7 +25,7 @@ def test_decode_drops_the_requests_of_a_gateway_that_stops_reading(tiny, monkeyp
 
     async def most_pages_in_use():
         decode = servicer.DecodeServicer(
-            local.loaded, engine, local.decode.scheduler, grammars=None
+            local.loaded, engine, local.decode.scheduler, None, WorkerTelemetry("decode")
         )
         call, pages = asyncio.create_task(decode.Generate(commands(), FullWindow())), []
         for _ in range(100):

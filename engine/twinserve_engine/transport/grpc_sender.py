@@ -1,6 +1,7 @@
 """Prefill's end of a handoff over gRPC: chunk n is sent while chunk n + 1 is computed."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from twinserve_engine.cache.layout import KvPart, Part
 from twinserve_engine.devices.interface import Download
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop
+from twinserve_engine.telemetry import WorkerTelemetry
 from twinserve_engine.transport.interface import CacheSource, HandoffError
 from twinserve_engine.transport.nixl import NixlLender
 
@@ -31,6 +33,7 @@ async def serve_fetch(
     loaded: LoadedModel,
     engine: EngineLoop,
     lender: NixlLender | None,
+    telemetry: WorkerTelemetry,
 ) -> None:
     """The body of `Prefill.Fetch`."""
     if (request := await context.read()) is grpc.aio.EOF:
@@ -45,6 +48,7 @@ async def serve_fetch(
         async for part, data in sender.parts():
             await stream.write(part, data)
         await stream.wait_until_unacknowledged(0)
+        telemetry.count_handoff(sender.sent_bytes, time.monotonic() - sender.computed_at)
     except HandoffError as error:
         if not sender.failed:
             engine.post(source.abort, request.request_id, str(error))
@@ -70,6 +74,9 @@ class GrpcSender:
     def __init__(self, tokens: int, loaded: LoadedModel, engine: EngineLoop) -> None:
         self.tokens = tokens
         self.failed = False
+        self.sent_bytes = 0
+        # When the first part of the last chunk was ready.
+        self.computed_at = 0.0
         self._loaded = loaded
         self._engine = engine
         self._chunks: Mailbox[_Chunk | HandoffError] = Mailbox()
@@ -97,6 +104,9 @@ class GrpcSender:
             for part, download in chunk.parts:
                 if not download.marker.reached():
                     await asyncio.to_thread(download.marker.wait)
+                if chunk.last and not self.computed_at:
+                    self.computed_at = time.monotonic()
+                self.sent_bytes += download.array.nbytes
                 yield part, download.array
             if chunk.last:
                 return

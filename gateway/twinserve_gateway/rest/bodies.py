@@ -60,6 +60,7 @@ class StreamOptions(Fields):
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
+    include_timings: bool = False
 
 
 class Body(Request):

@@ -9,27 +9,14 @@ from functools import partial
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from twinserve_common.errors import StartupError
-from twinserve_common.rpc import join_address
 from twinserve_common.settings import GatewaySettings
 from twinserve_gateway.core import Core
 from twinserve_gateway.rest.acceptor import Acceptor
+from twinserve_gateway.rest.observed import Observed
 from twinserve_gateway.rest.routes import build_app
 
-_BACKLOG = 2048
 # Longer than clients and proxies keep an idle connection, so they never reuse one as it closes.
 _KEEP_ALIVE_S = 120
-
-
-def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
-    except (OSError, OverflowError) as error:
-        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise StartupError(
-            f"cannot listen for HTTP on {join_address(host, port)}: {reason}"
-        ) from error
 
 
 class RestFront:
@@ -38,7 +25,7 @@ class RestFront:
     def __init__(self, listener: socket.socket, core: Core, settings: GatewaySettings) -> None:
         self._server = _ServerWithoutSignals(
             uvicorn.Config(
-                build_app(core),
+                Observed(build_app(core), core.monitor),
                 http="httptools",
                 ws="none",
                 lifespan="off",

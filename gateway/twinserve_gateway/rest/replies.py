@@ -21,6 +21,7 @@ from twinserve_gateway.formats import CallDelta
 from twinserve_gateway.generation import UNSCORED, Generation
 from twinserve_gateway.reader import Delta
 from twinserve_gateway.rest.bodies import Body
+from twinserve_gateway.telemetry.record import RequestRecord
 
 Json = dict[str, Any]
 
@@ -33,7 +34,10 @@ class Reply(ABC):
     _whole_object: ClassVar[str]
     _chunk_object: ClassVar[str]
 
-    def __init__(self, core: Core, body: Body, generation: Generation) -> None:
+    def __init__(
+        self, core: Core, body: Body, generation: Generation, record: RequestRecord
+    ) -> None:
+        self._record = record
         self._tokenizer = core.tokenizer
         self._body = body
         self.has_logprobs = body.top_logprobs is not None
@@ -57,9 +61,11 @@ class Reply(ABC):
         return chunk
 
     def closing_chunks(self) -> list[Json]:
-        if not self._body.stream_options.include_usage:
-            return []
-        return [{**self._header, "choices": [], "usage": self._usage()}]
+        options = self._body.stream_options
+        closing: Json = {"usage": self._usage()} if options.include_usage else {}
+        if options.include_timings and (slowest := self._record.slowest()):
+            closing["timings"] = slowest.timings().milliseconds()
+        return [{**self._header, "choices": [], **closing}] if closing else []
 
     @abstractmethod
     def _text(self, delta: Delta) -> Json: ...

@@ -43,7 +43,9 @@ class GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with asyncio.TaskGroup() as tasks:
             writing = tasks.create_task(
-                self._write_events(send) if self._stream else self._write(scope, receive, send)
+                self._write_events(scope, send)
+                if self._stream
+                else self._write(scope, receive, send)
             )
             # The body has been read, so the only message left to receive is the disconnect.
             disconnect = tasks.create_task(_next_message(receive))
@@ -59,10 +61,11 @@ class GenerationResponse(Response):
             else:
                 response = json_response(self._reply.whole(choices))
         except GatewayError as error:
+            scope["record"].fail(error)
             response = error_response(error)
         await response(scope, receive, send)
 
-    async def _write_events(self, send: Send) -> None:
+    async def _write_events(self, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS})
         ending = b"data: [DONE]\n\n"
         try:
@@ -72,6 +75,7 @@ class GenerationResponse(Response):
                     await send({"type": "http.response.body", "body": event, "more_body": True})
             ending = b"".join(map(_event, self._reply.closing_chunks())) + ending
         except GatewayError as error:
+            scope["record"].fail(error)
             _, content = error_reply(error)
             ending = _event(content) + ending
         await send({"type": "http.response.body", "body": ending})

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.responses import PlainTextResponse
 
+from twinserve_common.telemetry.metrics import CONTENT_TYPE
 from twinserve_gateway.core import Core
 from twinserve_gateway.errors import SHUTTING_DOWN, GatewayError, UnavailableError
 from twinserve_gateway.fields import Fields
@@ -66,8 +68,9 @@ def build_app(core: Core) -> FastAPI:
         request: Request, parse: Callable[[Any], CompletionBody | ChatBody], reply_type: type[Reply]
     ) -> Response:
         body, size = await read(request, parse)
-        generation = await core.accept(body, request.scope["tenant"], size)
-        reply = reply_type(core, body, generation)
+        record = request.scope["record"]
+        generation = await core.accept(body, request.scope["tenant"], size, record)
+        reply = reply_type(core, body, generation, record)
         return GenerationResponse(generation, reply, stream=body.stream)
 
     @app.post("/v1/chat/completions")
@@ -129,6 +132,11 @@ def build_app(core: Core) -> FastAPI:
         ]
         return json_response({"object": "list", "data": entries, "queued": core.admission.queued})
 
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """In Prometheus's text format."""
+        return Response(await core.monitor.scrape(), media_type=CONTENT_TYPE)
+
     @app.get("/health")
     async def health() -> Response:
         if not core.is_ready:
@@ -146,6 +154,8 @@ def build_app(core: Core) -> FastAPI:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, GatewayError) and (record := request.scope["record"]):
+        record.fail(error)
     return error_response(error)
 
 

@@ -11,7 +11,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("pid", "context_length", "vocab_size", "tiers", "state", "fingerprint", "page_tokens")
+    __slots__ = ("pid", "context_length", "vocab_size", "tiers", "state", "fingerprint", "page_tokens", "free_pages", "free_slots", "prefill_totals", "expert_load_imbalance")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[DescribeResponse.State]
@@ -29,6 +29,10 @@ class DescribeResponse(_message.Message):
     STATE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FREE_PAGES_FIELD_NUMBER: _ClassVar[int]
+    FREE_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_TOTALS_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_LOAD_IMBALANCE_FIELD_NUMBER: _ClassVar[int]
     pid: int
     context_length: int
     vocab_size: int
@@ -36,7 +40,33 @@ class DescribeResponse(_message.Message):
     state: DescribeResponse.State
     fingerprint: str
     page_tokens: int
-    def __init__(self, pid: _Optional[int] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tiers: _Optional[_Iterable[_Union[TierLoad, _Mapping]]] = ..., state: _Optional[_Union[DescribeResponse.State, str]] = ..., fingerprint: _Optional[str] = ..., page_tokens: _Optional[int] = ...) -> None: ...
+    free_pages: int
+    free_slots: int
+    prefill_totals: PrefillTotals
+    expert_load_imbalance: float
+    def __init__(self, pid: _Optional[int] = ..., context_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., tiers: _Optional[_Iterable[_Union[TierLoad, _Mapping]]] = ..., state: _Optional[_Union[DescribeResponse.State, str]] = ..., fingerprint: _Optional[str] = ..., page_tokens: _Optional[int] = ..., free_pages: _Optional[int] = ..., free_slots: _Optional[int] = ..., prefill_totals: _Optional[_Union[PrefillTotals, _Mapping]] = ..., expert_load_imbalance: _Optional[float] = ...) -> None: ...
+
+class PrefillTotals(_message.Message):
+    __slots__ = ("queried_tokens", "cached_tokens", "handoff_bytes", "handoff_seconds")
+    QUERIED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    queried_tokens: int
+    cached_tokens: int
+    handoff_bytes: int
+    handoff_seconds: Histogram
+    def __init__(self, queried_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., handoff_bytes: _Optional[int] = ..., handoff_seconds: _Optional[_Union[Histogram, _Mapping]] = ...) -> None: ...
+
+class Histogram(_message.Message):
+    __slots__ = ("bounds", "counts", "sum")
+    BOUNDS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    SUM_FIELD_NUMBER: _ClassVar[int]
+    bounds: _containers.RepeatedScalarFieldContainer[float]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    sum: float
+    def __init__(self, bounds: _Optional[_Iterable[float]] = ..., counts: _Optional[_Iterable[int]] = ..., sum: _Optional[float] = ...) -> None: ...
 
 class TierLoad(_message.Message):
     __slots__ = ("role", "running", "waiting", "pages_in_use", "slots_in_use", "preemptions", "queued_tokens", "pages", "slots")
@@ -99,18 +129,20 @@ class ExpertGroup(_message.Message):
     def __init__(self, experts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("request_id", "token_ids", "cache_salt", "resume_offsets", "scoring")
+    __slots__ = ("request_id", "token_ids", "cache_salt", "resume_offsets", "scoring", "traceparent")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     RESUME_OFFSETS_FIELD_NUMBER: _ClassVar[int]
     SCORING_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: bytes
     resume_offsets: _containers.RepeatedScalarFieldContainer[int]
     scoring: Scoring
-    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[bytes] = ..., resume_offsets: _Optional[_Iterable[int]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[bytes] = ..., resume_offsets: _Optional[_Iterable[int]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Scoring(_message.Message):
     __slots__ = ("next_token_id", "top_logprobs")
@@ -121,12 +153,16 @@ class Scoring(_message.Message):
     def __init__(self, next_token_id: _Optional[int] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("cached_tokens", "prompt_scores")
+    __slots__ = ("cached_tokens", "prompt_scores", "queue_seconds", "compute_seconds")
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     cached_tokens: int
     prompt_scores: _containers.RepeatedCompositeFieldContainer[DecodeOutput]
-    def __init__(self, cached_tokens: _Optional[int] = ..., prompt_scores: _Optional[_Iterable[_Union[DecodeOutput, _Mapping]]] = ...) -> None: ...
+    queue_seconds: float
+    compute_seconds: float
+    def __init__(self, cached_tokens: _Optional[int] = ..., prompt_scores: _Optional[_Iterable[_Union[DecodeOutput, _Mapping]]] = ..., queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
     __slots__ = ("request_id", "tokens", "one_sided")
@@ -179,7 +215,7 @@ class DecodeCommand(_message.Message):
     def __init__(self, add: _Optional[_Union[AddRequest, _Mapping]] = ..., cancel: _Optional[int] = ...) -> None: ...
 
 class AddRequest(_message.Message):
-    __slots__ = ("request_id", "token_ids", "prompt_length", "max_tokens", "stop_token_ids", "choice", "prefill_address")
+    __slots__ = ("request_id", "token_ids", "prompt_length", "max_tokens", "stop_token_ids", "choice", "prefill_address", "traceparent")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -187,6 +223,7 @@ class AddRequest(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     request_id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
@@ -194,7 +231,8 @@ class AddRequest(_message.Message):
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     choice: TokenChoice
     prefill_address: str
-    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ..., prefill_address: _Optional[str] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, request_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ..., prefill_address: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class TokenChoice(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "seed", "top_logprobs", "min_p", "ignores_logprobs", "shaping")

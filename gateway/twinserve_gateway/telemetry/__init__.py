@@ -1,0 +1,1 @@
+"""What the gateway knows of its requests, for metrics, logs, traces and the status page."""
