@@ -22,6 +22,10 @@ _LATE_S = 1.0
 _log = logging.getLogger(__name__)
 
 
+def state_name(description: DescribeResponse) -> str:
+    return DescribeResponse.State.Name(description.state).removeprefix("STATE_").lower()
+
+
 @dataclass
 class Demand:
     """Reports lag behind a burst, so this gateway's own share is counted as it changes."""

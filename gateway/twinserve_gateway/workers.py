@@ -1,7 +1,7 @@
 """The workers behind this gateway, which come and go."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -31,6 +31,9 @@ class WorkerPool:
         self.can_serve = False
         # They outlast the workers that gave them.
         self.last_limits: ModelLimits | None = None
+
+    def __iter__(self) -> Iterator[Worker]:
+        return iter(self._workers.values())
 
     async def update(self, listed: Mapping[str, str]) -> None:
         """Takes addresses by worker id. A worker that answers stays, whether listed or not."""

@@ -14,11 +14,15 @@ class Guard:
     """Leaves the caller's tenant in the scope, for routes that need an API key."""
 
     def __init__(
-        self, app: ASGIApp, access: Access, probes: Collection[str], admin_paths: Collection[str]
+        self,
+        app: ASGIApp,
+        access: Access,
+        open_paths: Collection[str],
+        admin_paths: Collection[str],
     ) -> None:
         self._app = app
         self._access = access
-        self._probes = probes
+        self._open_paths = open_paths
         self._admin_paths = admin_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -26,7 +30,7 @@ class Guard:
         try:
             if scope["path"] in self._admin_paths:
                 self._access.require_admin(authorization)
-            elif scope["path"] not in self._probes:
+            elif scope["path"] not in self._open_paths:
                 scope["tenant"] = self._access.tenant(authorization)
         except GatewayError as error:
             app = error_response(error)

@@ -27,6 +27,8 @@ from twinserve_gateway.rest.guard import Guard
 from twinserve_gateway.rest.openapi import document
 from twinserve_gateway.rest.replies import ChatReply, CompletionReply, Reply
 from twinserve_gateway.rest.responses import GenerationResponse, error_response, json_response
+from twinserve_gateway.rest.status import PAGE_PATHS, add_status_routes
+from twinserve_gateway.worker_link import state_name
 
 PROBES = frozenset({"/health", "/health/live"})
 ADMIN_PATHS = frozenset(f"/{verb}_expert_distribution_record" for verb in ("start", "stop", "dump"))
@@ -51,7 +53,7 @@ def build_app(core: Core) -> FastAPI:
             Exception: _refuse,
         },
     )
-    app.add_middleware(Guard, core.access, PROBES, ADMIN_PATHS)
+    app.add_middleware(Guard, core.access, PROBES | PAGE_PATHS, ADMIN_PATHS)
     model = {
         "id": core.model_name,
         "object": "model",
@@ -123,7 +125,7 @@ def build_app(core: Core) -> FastAPI:
                 "id": f"{tier.role}-{worker.id}",
                 "address": worker.address,
                 "pid": description.pid,
-                "state": description.State.Name(description.state).removeprefix("STATE_").lower(),
+                "state": state_name(description),
                 "fingerprint": description.fingerprint,
                 **{field.name: getattr(tier, field.name) for field in tier.DESCRIPTOR.fields},
             }
@@ -149,6 +151,7 @@ def build_app(core: Core) -> FastAPI:
         return json_response({"status": "ok"})
 
     add_admin_routes(app, core.pool)
+    add_status_routes(app, core)
     app.openapi = cache(lambda: document(app, _BODIES))  # type: ignore[method-assign]
     return app
 

@@ -10,6 +10,7 @@ from statistics import fmean
 from twinserve_common.telemetry.metrics import Scrape, serving_metrics
 from twinserve_common.telemetry.tracing import Tracer
 from twinserve_common.telemetry.worker_metrics import add_worker_metrics
+from twinserve_gateway.telemetry.history import History
 from twinserve_gateway.telemetry.record import RequestRecord
 from twinserve_gateway.telemetry.totals import Totals
 from twinserve_gateway.workers import WorkerPool
@@ -28,6 +29,7 @@ class Monitor:
     def __init__(self, model_name: str, pool: WorkerPool, exports_workers: bool) -> None:
         """With `exports_workers`, a scrape holds the workers' metrics too."""
         self.totals = Totals()
+        self.history = History(self.totals)
         self.tracer = Tracer("gateway")
         self.open: set[RequestRecord] = set()
         self._model_name, self._pool, self._exports_workers = model_name, pool, exports_workers
@@ -35,10 +37,12 @@ class Monitor:
 
     @asynccontextmanager
     async def running(self, metrics_listener: socket.socket | None) -> AsyncIterator[None]:
+        keeping_history = asyncio.create_task(self.history.keep())
         try:
             async with serving_metrics(metrics_listener, self.scrape):
                 yield
         finally:
+            keeping_history.cancel()
             await asyncio.to_thread(self.tracer.flush)
 
     @contextmanager

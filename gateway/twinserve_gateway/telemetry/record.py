@@ -175,7 +175,7 @@ class Timeline:
         totals.prompt_tokens += self.prompt_tokens
         totals.queue_seconds.observe(self._queue_seconds)
         totals.first_token_seconds.observe(now - arrived_at)
-        totals.first_tokens.append((now, now - arrived_at))
+        totals.latest_first_token_seconds.append(now - arrived_at)
 
     def add_tokens(self, count: int) -> None:
         """Tokens that come together share the wait for them. This runs for every token."""

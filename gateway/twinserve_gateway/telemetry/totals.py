@@ -20,5 +20,5 @@ class Totals:
         self.first_token_seconds = Histogram(decades(-3, 3))
         self.between_tokens_seconds = Histogram(decades(-3, 2))
         self.whole_seconds = Histogram(decades(-2, 3))
-        # The latest times to a first token, each after the time at which it came.
-        self.first_tokens: deque[tuple[float, float]] = deque(maxlen=1024)
+        # `History` empties it every second.
+        self.latest_first_token_seconds: deque[float] = deque(maxlen=1024)
