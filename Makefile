@@ -18,7 +18,7 @@ serve: install
 	$(BIN)/twinserve serve $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 # Runs from a bare checkout too: without a .venv it takes PYTHON as it is, and installs nothing.
 gpu-check:

@@ -1,5 +1,3 @@
-import os
-import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,6 +6,7 @@ import pytest
 
 from benchmarks.local_cluster import REDIS_PASSWORD, TOKEN, LocalCluster, free_port, wait_until
 from tests.cluster.proxy import Proxy
+from tests.support.programs import require
 
 FLAGS = "--max-total-tokens 512 --chunked-prefill-size 16 --drain-timeout 2 --stall-timeout 4"
 WITHOUT_TORCH = (
@@ -54,8 +53,7 @@ class PacedCluster(LocalCluster):
 
 @pytest.fixture(scope="session")
 def new_cluster(tiny, tmp_path_factory):
-    if shutil.which("redis-server") is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
+    require("redis-server")
     return lambda: PacedCluster(tiny("bailing_hybrid")[1], tmp_path_factory.mktemp("cluster"))
 
 

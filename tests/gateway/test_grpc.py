@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from tests.gateway.scripted_worker import CONTEXT_LENGTH
 from tests.gateway.stack import MODEL, eventually
+from tests.support.programs import require
 from twinserve.v1 import inference_pb2 as pb
 
 ROOT = Path(__file__).parents[2]
@@ -126,17 +126,16 @@ def test_the_python_example_works_without_torch(stack, say):
     assert output.count("yes") == 2 and "Scored 4 tokens" in output
 
 
-@pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
 def test_the_grpcurl_example_works(stack, say):
+    require("grpcurl")
     say("yes")
     output = run("sh", "examples/grpcurl.sh", f"127.0.0.1:{stack.gateway.grpc_port}")
     assert SERVICE in output and "SERVING" in output
     assert output.count('"text": "yes"') == 2
 
 
-@pytest.mark.skipif(not shutil.which("buf"), reason="needs buf")
 def test_the_public_proto_passes_buf_lint():
-    assert run("buf", "lint", cwd=ROOT / "proto") == ""
+    assert run(require("buf"), "lint", cwd=ROOT / "proto") == ""
 
 
 def test_reflection(stack):
