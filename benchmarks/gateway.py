@@ -80,11 +80,11 @@ class SyntheticWorker:
 
         stepping = asyncio.create_task(step_for_ever())
         async for command in commands:
-            if command.HasField("add"):
-                remaining[command.add.request_id] = command.add.max_tokens
+            for add in command.adds:
+                remaining[add.request_id] = add.max_tokens
                 has_work.set()
-            else:
-                remaining.pop(command.cancel, None)
+            for request_id in command.cancels:
+                remaining.pop(request_id, None)
         stepping.cancel()
 
     Fetch = RecordExperts = None
@@ -142,7 +142,7 @@ async def first_token(http: aiohttp.ClientSession, worker_address: str) -> bool:
             await asyncio.sleep(REST_S)
             start = time.perf_counter()
             run = prefill.Run(pb.RunRequest(token_ids=range(36)))
-            await decode.write(pb.DecodeCommand(add={"token_ids": range(37), "max_tokens": 1}))
+            await decode.write(pb.DecodeCommand(adds=[{"token_ids": range(37), "max_tokens": 1}]))
             await decode.read()
             await run
             times["direct"].append(time.perf_counter() - start)

@@ -67,15 +67,15 @@ class DecodeServicer(worker_pb2_grpc.DecodeServicer):
         spans: DecodeSpans,
     ) -> None:
         async for command in commands:
-            if not command.HasField("add"):
-                self._engine.post(self._scheduler.cancel, command.cancel)
-                spans.end(command.cancel)
-                continue
-            spans.begin(command.add)
-            try:
-                self._engine.post(self._scheduler.add, self._parse(command.add, steps.put))
-            except ValueError as error:
-                steps.put([Output(command.add.request_id, ending=Ending.FAILED, error=str(error))])
+            for request_id in command.cancels:
+                self._engine.post(self._scheduler.cancel, request_id)
+                spans.end(request_id)
+            for add in command.adds:
+                spans.begin(add)
+                try:
+                    self._engine.post(self._scheduler.add, self._parse(add, steps.put))
+                except ValueError as error:
+                    steps.put([Output(add.request_id, ending=Ending.FAILED, error=str(error))])
 
     def _parse(
         self, add: worker_pb2.AddRequest, deliver: Callable[[list[Output]], object]

@@ -9,6 +9,8 @@ import grpc
 from twinserve.v1.worker_pb2 import AddRequest, DecodeCommand, DecodeOutput
 from twinserve.v1.worker_pb2_grpc import DecodeStub
 
+_BATCH_BYTES = 1 << 20
+
 
 def failure(reason: str) -> DecodeOutput:
     return DecodeOutput(ending=DecodeOutput.ENDING_FAILED, error=reason)
@@ -20,23 +22,26 @@ class DecodeStream:
     def __init__(self, channel: grpc.aio.Channel, metadata: tuple[tuple[str, str], ...]) -> None:
         self.is_open = True
         self._receivers: dict[int, Callable[[DecodeOutput], None]] = {}
-        # A call takes one write at a time. The queue also lets `add` and `cancel` never wait.
-        self._commands: asyncio.Queue[DecodeCommand] = asyncio.Queue()
+        # A write takes a turn of the loop, however long that is, so each carries all that waits.
+        self._unsent_adds: dict[int, AddRequest] = {}
+        self._unsent_cancels: list[int] = []
+        self._has_unsent = asyncio.Event()
         self._call = DecodeStub(channel).Generate(metadata=metadata)
         self._tasks = [asyncio.create_task(self._write()), asyncio.create_task(self._read())]
 
-    def __len__(self) -> int:
-        return len(self._receivers)
-
     def add(self, request: AddRequest, receive: Callable[[DecodeOutput], None]) -> None:
+        """`request` must not change until it has had an output or been cancelled."""
         assert self.is_open
         self._receivers[request.request_id] = receive
-        self._commands.put_nowait(DecodeCommand(add=request))
+        self._unsent_adds[request.request_id] = request
+        self._has_unsent.set()
 
     def cancel(self, request_id: int) -> None:
         """Does nothing for a request that has ended."""
-        if self._receivers.pop(request_id, None) is not None:
-            self._commands.put_nowait(DecodeCommand(cancel=request_id))
+        is_open = self._receivers.pop(request_id, None) is not None
+        if self._unsent_adds.pop(request_id, None) is None and is_open:
+            self._unsent_cancels.append(request_id)
+            self._has_unsent.set()
 
     def close(self, reason: str) -> None:
         """Fails every request on the stream."""
@@ -51,8 +56,18 @@ class DecodeStream:
     async def _write(self) -> None:
         # A write fails only when the call has, and the reader reports that.
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            while True:
-                await self._call.write(await self._commands.get())
+            while await self._has_unsent.wait():
+                await self._call.write(self._take_unsent())
+
+    def _take_unsent(self) -> DecodeCommand:
+        command, size = DecodeCommand(cancels=self._unsent_cancels), 0
+        self._unsent_cancels.clear()
+        while self._unsent_adds and size < _BATCH_BYTES:
+            command.adds.append(self._unsent_adds.pop(next(iter(self._unsent_adds))))
+            size += command.adds[-1].ByteSize()
+        if not self._unsent_adds:
+            self._has_unsent.clear()
+        return command
 
     async def _read(self) -> None:
         reason = "the decode worker ended its stream"

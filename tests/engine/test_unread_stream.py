@@ -20,7 +20,7 @@ def test_decode_drops_the_requests_of_a_gateway_that_stops_reading(tiny, monkeyp
     add = AddRequest(token_ids=[5], prompt_length=1, max_tokens=2000, choice={"top_p": 1})
 
     async def commands():
-        yield DecodeCommand(add=add)
+        yield DecodeCommand(adds=[add])
         await asyncio.Future()
 
     async def most_pages_in_use():

@@ -42,6 +42,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         self.lost_scores = 0
         self.runs = []
         self.adds = []
+        self.commands = 0
 
     @property
     def is_idle(self):
@@ -119,11 +120,13 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
 
         try:
             async for command in commands:
-                if command.HasField("add"):
-                    self.adds.append(command.add)
-                    self.decoding[command.add.request_id] = asyncio.create_task(decode(command.add))
-                elif task := self.decoding.pop(command.cancel, None):
-                    task.cancel()
+                self.commands += 1
+                for request_id in command.cancels:
+                    if task := self.decoding.pop(request_id, None):
+                        task.cancel()
+                for add in command.adds:
+                    self.adds.append(add)
+                    self.decoding[add.request_id] = asyncio.create_task(decode(add))
         finally:
             while self.decoding:
                 self.decoding.popitem()[1].cancel()

@@ -10,7 +10,7 @@ import pytest
 from tests.gateway.scripted_worker import ScriptedWorker
 from tests.gateway.stack import Stack, events, eventually
 from twinserve.v1.inference_pb2 import GenerateRequest
-from twinserve.v1.worker_pb2 import DescribeResponse
+from twinserve.v1.worker_pb2 import AddRequest, DescribeResponse
 from twinserve_gateway.attempt import MAX_UNREAD_TOKENS
 
 
@@ -29,6 +29,21 @@ def test_messages_past_grpcs_default_limit_arrive(bare_model):
         request = GenerateRequest(prompt_token_ids=[40000] * 1_500_000)
         assert list(stack.grpc.Generate(request))[-1].usage.completion_tokens == 16
     assert worker.adds[0].ByteSize() > 4 << 20
+
+
+def test_waiting_requests_leave_in_one_message_without_those_already_cancelled(split):
+    _, decode = split.workers
+
+    async def add_many_and_cancel_half():
+        (link,) = (each for each in await split.gateway.pool.describe() if each.id == decode.id)
+        for request_id in range(100):
+            link.decode_stream().add(AddRequest(request_id=request_id), lambda output: None)
+        for request_id in range(50):
+            link.decode_stream().cancel(request_id)
+
+    split.run(add_many_and_cancel_half())
+    eventually(lambda: len(decode.adds) >= 50)
+    assert ([add.request_id for add in decode.adds], decode.commands) == ([*range(50, 100)], 1)
 
 
 def test_one_token_needs_no_prefill(stack):

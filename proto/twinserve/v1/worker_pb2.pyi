@@ -207,12 +207,12 @@ class TokenRange(_message.Message):
     def __init__(self, start: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
 
 class DecodeCommand(_message.Message):
-    __slots__ = ("add", "cancel")
-    ADD_FIELD_NUMBER: _ClassVar[int]
-    CANCEL_FIELD_NUMBER: _ClassVar[int]
-    add: AddRequest
-    cancel: int
-    def __init__(self, add: _Optional[_Union[AddRequest, _Mapping]] = ..., cancel: _Optional[int] = ...) -> None: ...
+    __slots__ = ("adds", "cancels")
+    ADDS_FIELD_NUMBER: _ClassVar[int]
+    CANCELS_FIELD_NUMBER: _ClassVar[int]
+    adds: _containers.RepeatedCompositeFieldContainer[AddRequest]
+    cancels: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, adds: _Optional[_Iterable[_Union[AddRequest, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AddRequest(_message.Message):
     __slots__ = ("request_id", "token_ids", "prompt_length", "max_tokens", "stop_token_ids", "choice", "prefill_address", "traceparent")
