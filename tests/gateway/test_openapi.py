@@ -5,6 +5,9 @@ import schemathesis
 from hypothesis import HealthCheck, given, settings
 from schemathesis import GenerationMode
 
+from tests.gateway.scripted_worker import ScriptedWorker
+from tests.gateway.stack import Stack
+
 
 def test_the_docs_page_shows_every_body(stack):
     assert "/openapi.json" in stack.http.get("/docs").text
@@ -12,6 +15,17 @@ def test_the_docs_page_shows_every_body(stack):
     schemathesis.openapi.from_dict(document).validate()
     fields = document["components"]["schemas"]["CompletionBody"]["properties"]
     assert {"prompt", "echo", "logprobs", "structured_outputs"} <= fields.keys()
+
+
+def test_a_browser_can_give_the_key_as_a_password_for_the_docs_only(bare_model):
+    with Stack(bare_model, ScriptedWorker(), api_key=["a:key"]) as stack:
+        for path in "/docs", "/openapi.json":
+            assert stack.http.get(path).headers["www-authenticate"].startswith("Basic ")
+            assert stack.http.get(path, auth=("me", "a:key")).status_code == 200
+            assert stack.http.get(path, auth=("me", "wrong")).status_code == 401
+            for header, status in ("Bearer a:key", 200), ("Basic x", 401), ("Basic /w==", 401):
+                assert stack.http.get(path, headers={"Authorization": header}).status_code == status
+        assert stack.http.get("/v1/models", auth=("me", "a:key")).status_code == 401
 
 
 @pytest.mark.parametrize("mode", GenerationMode)
