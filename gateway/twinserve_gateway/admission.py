@@ -26,14 +26,14 @@ class Admission:
         return not self.queued and not self.streaming
 
     @contextmanager
-    def admit(self) -> Iterator[None]:
-        """Holds a place in the queue until the request has a relay."""
+    def admit(self, choices: int) -> Iterator[None]:
+        """Holds a place for each choice until it has a relay. One free place admits them all."""
         if self.is_draining:
             raise UnavailableError(SHUTTING_DOWN)
         if self.queued >= self._max_queued:
             raise OverloadedError(f"the server is overloaded: {self.queued} requests are queued")
-        self._preparing += 1
+        self._preparing += choices
         try:
             yield
         finally:
-            self._preparing -= 1
+            self._preparing -= choices

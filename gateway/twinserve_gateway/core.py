@@ -85,7 +85,8 @@ class Core:
         record: RequestRecord,
     ) -> Generation:
         """Raises whatever can be known to be wrong before a worker is called."""
-        with self.admission.admit():
+        prompts = len(request.prompts) if isinstance(request, CompletionRequest) else 1
+        with self.admission.admit(prompts * request.n):
             self.check_model(request.model)
             record.expect(request, size)
             # With no workers, this waits and refuses while the front can still send a status.

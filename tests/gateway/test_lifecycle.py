@@ -31,6 +31,18 @@ def test_with_no_workers_the_model_is_listed_and_requests_wait(bare_model):
         assert reply.result().status_code == stack.http.get("/health").status_code == 200
 
 
+def test_each_choice_holds_a_place_in_the_queue_until_its_client_leaves(bare_model, caplog):
+    settings = {"max_queued_requests": 4, "worker_wait_timeout": 10 * PATIENCE_S}
+    with Stack(bare_model, ScriptedWorker(), start=False, **settings) as stack:
+        with stack.send_raw(b'{"prompt": [[5], [6]], "n": 3}'):
+            eventually(stack.queued)
+            assert stack.queued() == 6 and stack.complete().status_code == 429
+        eventually(lambda: stack.queued() == 0)
+        stack.enlist(stack.worker)
+        assert stack.complete(n=5).status_code == 200 and len(stack.worker.adds) == 5
+    assert not caplog.records
+
+
 def test_the_wait_for_a_missing_tier_ends_in_503(bare_model):
     with Stack(bare_model, ScriptedWorker(["decode"]), worker_wait_timeout=0.1) as stack:
         response = stack.complete(stream=True)

@@ -1,9 +1,12 @@
 """Writes a generation to an HTTP client, for as long as the client stays."""
 
 import asyncio
-from contextlib import aclosing
+from collections.abc import Coroutine
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
 
 import orjson
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -17,6 +20,7 @@ _EVENT_STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 )
+_Result = TypeVar("_Result")
 
 
 def json_response(content: Json, status: int = 200) -> Response:
@@ -41,16 +45,13 @@ class GenerationResponse(Response):
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            writing = tasks.create_task(
+        with suppress(ClientDisconnect):
+            await while_connected(
+                receive,
                 self._write_events(scope, send)
                 if self._stream
-                else self._write(scope, receive, send)
+                else self._write(scope, receive, send),
             )
-            # The body has been read, so the only message left to receive is the disconnect.
-            disconnect = tasks.create_task(_next_message(receive))
-            disconnect.add_done_callback(lambda _: writing.cancel())
-            writing.add_done_callback(lambda _: disconnect.cancel())
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -81,8 +82,20 @@ class GenerationResponse(Response):
         await send({"type": "http.response.body", "body": ending})
 
 
-async def _next_message(receive: Receive) -> None:
-    await receive()
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, _Result]) -> _Result:
+    """Cancels the work if the client leaves, which uvicorn does not. Read the body first."""
+    task = asyncio.create_task(work)
+    # The only message left to receive is the disconnect.
+    disconnect = asyncio.ensure_future(receive())
+    disconnect.add_done_callback(lambda _: task.cancel())
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if disconnect.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        disconnect.cancel()
 
 
 def _event(content: Json) -> bytes:

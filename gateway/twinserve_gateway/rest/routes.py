@@ -26,7 +26,12 @@ from twinserve_gateway.rest.bodies import (
 from twinserve_gateway.rest.guard import Guard
 from twinserve_gateway.rest.openapi import document
 from twinserve_gateway.rest.replies import ChatReply, CompletionReply, Reply
-from twinserve_gateway.rest.responses import GenerationResponse, error_response, json_response
+from twinserve_gateway.rest.responses import (
+    GenerationResponse,
+    error_response,
+    json_response,
+    while_connected,
+)
 from twinserve_gateway.rest.status import PAGE_PATHS, add_status_routes
 from twinserve_gateway.worker_link import state_name
 
@@ -71,7 +76,8 @@ def build_app(core: Core) -> FastAPI:
     ) -> Response:
         body, size = await read(request, parse)
         record = request.scope["record"]
-        generation = await core.accept(body, request.scope["tenant"], size, record)
+        accepting = core.accept(body, request.scope["tenant"], size, record)
+        generation = await while_connected(request.receive, accepting)
         reply = reply_type(core, body, generation, record)
         return GenerationResponse(generation, reply, stream=body.stream)
 
