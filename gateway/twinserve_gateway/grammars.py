@@ -48,7 +48,12 @@ class GrammarChecker:
             if vocab_size not in self._vocabularies:
                 vocabulary = GrammarVocabulary(tokenizer, vocab_size, self._eos_ids)
                 self._vocabularies[vocab_size] = vocabulary
-        self._vocabularies[vocab_size].compile(grammar)
+        matcher = self._vocabularies[vocab_size].compile(grammar)
+        # llguidance works lazily, so some grammars compile and then fail at their first token.
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            reason = matcher.get_error().partition("\n")[0]
+            raise ValueError(f"no text can match it, or it is too complex ({reason})")
 
 
 def _survives_trial(grammar: str) -> bool:

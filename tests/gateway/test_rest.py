@@ -401,3 +401,12 @@ def test_a_model_with_no_tokenizer_serves_token_ids(split):
     for response in (split.complete(prompt="text"), split.complete(stop="a"), chat(split)):
         assert response.status_code == 400
         assert "no tokenizer" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "constraint", [{"regex": r"[^\s\S]"}, {"regex": "(.{0,500}){0,500}x"}, {"json": {"$ref": "#"}}]
+)
+def test_a_grammar_that_fails_at_its_first_token_is_refused_before_streaming(stack, constraint):
+    response = stack.complete(stream=True, structured_outputs=constraint)
+    assert (response.status_code, stack.worker.adds) == (400, [])
+    assert response.json()["error"]["param"] == "structured_outputs"
