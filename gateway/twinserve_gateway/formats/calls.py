@@ -98,20 +98,22 @@ def _typed(text: str, schema: Any, root: Schema) -> Any:
         value = json.loads(text)
     except ValueError:
         return text
-    types = _types(schema, root)
+    types = _types(schema, root, set())
     return text if "string" in types and types.isdisjoint(_TYPE_NAMES[type(value)]) else value
 
 
-def _types(schema: Any, root: Schema) -> set[str]:
-    if not isinstance(schema, dict):
+def _types(schema: Any, root: Schema, seen: set[int]) -> set[str]:
+    """Each part is read once, as references can loop, or double the paths at every step."""
+    if not isinstance(schema, dict) or id(schema) in seen:
         return set()
+    seen.add(id(schema))
     declared = schema.get("type", [])
     types = {declared} if isinstance(declared, str) else set(declared)
     types.update(_TYPE_NAMES[type(value)][0] for value in schema.get("enum", ()))
     branches = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
     if reference := re.fullmatch(r"#/(\$defs|definitions)/(.+)", schema.get("$ref", "")):
         branches.append(root[reference[1]][reference[2]])
-    return types.union(*(_types(branch, root) for branch in branches))
+    return types.union(*(_types(branch, root, seen) for branch in branches))
 
 
 def _dump(arguments: dict[str, Any]) -> str:
