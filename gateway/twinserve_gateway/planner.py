@@ -96,7 +96,7 @@ class Planner:
         if not request.is_constrained:
             return ""
         rule, field = request.content_rule(), request.constraint_field
-        if isinstance(request, ChatRequest) and request.must_call:
+        if isinstance(request, ChatRequest) and (request.must_call or rule is None):
             field = "tools"
         for name in ("ignore_eos", "min_tokens"):
             if getattr(request, name):

@@ -180,7 +180,8 @@ class ChatRequest(Conversation, Request):
 
     @property
     def is_constrained(self) -> bool:
-        return self.must_call or super().is_constrained
+        is_strict = self.tool_choice == "auto" and any(t.function.strict for t in self.tools)
+        return self.must_call or is_strict or super().is_constrained
 
     @property
     def may_call_several(self) -> bool:

@@ -243,6 +243,50 @@ def test_whatever_a_grammar_allows_parses_to_valid_calls(tmp_path, name, special
         assert matcher.compute_logit_bias()[token] and matcher.consume_token(token)
 
 
+@each_family
+@pytest.mark.parametrize("special", [True, False])
+def test_optional_calls_leave_the_text_free_but_not_the_arguments(tmp_path, name, special):
+    tokenizer = make_tokenizer(tmp_path, name, special=special)
+    chat_format = detect_format(tokenizer)
+    vocabulary = GrammarVocabulary(tokenizer, EOS + 3 + len(FAMILIES[name].tokens), [EOS])
+
+    def allows(reply, days="integer"):
+        tools = [
+            tool("get", {"city": {"type": "string"}, "days": {"type": days}}),
+            tool("get_all", {"zip": {"type": "string"}}),
+        ]
+        matcher = vocabulary.compile(chat_format.grammar("", tools, False, True, None))
+        return all(
+            matcher.compute_logit_bias()[token] and matcher.consume_token(token)
+            for token in [*tokenizer.encode(reply, add_special_tokens=False), EOS]
+        )
+
+    calls = FAMILIES[name].reply.replace(
+        f'"arguments": {TWO}, "name": "get_all"', f'"name": "get_all", "arguments": {TWO}'
+    )
+    openings = ["", "Let me look.\n", "<think>a</think>\n\n"]
+    if name == "llama":
+        calls, openings = calls.removeprefix("<|python_tag|>").partition(";")[0], [""]
+    calls = calls.replace(CITY, "Oslo").replace(json.dumps(CITY), '"Oslo"')
+    for opening in openings:
+        assert allows(opening + calls) and not allows(opening + calls, days="boolean")
+        for text in "a < b, 中\n", '{"name": "Ada"}', "[1]":
+            assert allows(opening + text)
+    if name == "granite":
+        for opener in "So: <tool_call>", "", " ":
+            reply = calls.replace("<|tool_call|>", opener)
+            assert allows(reply) and not allows(reply, days="boolean")
+
+
+@pytest.mark.parametrize("name", ["glm"])
+def test_references_that_branch_or_loop_are_read_once(chat_format):
+    links = {f"d{i}": {"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}] * 2} for i in range(60)}
+    links["d60"] = {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/d60"}]}
+    tools = [tool("f", {"a": {"$ref": "#/$defs/d0"}}, **{"$defs": links})]
+    reply = "<tool_call>f<arg_key>a</arg_key><arg_value>12</arg_value></tool_call>"
+    assert parse(chat_format, [reply], tools=tools) == ("", "", [("f", {"a": "12"})])
+
+
 CALL_MESSAGES = [
     {
         "role": "assistant",

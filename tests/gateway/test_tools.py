@@ -117,6 +117,17 @@ def test_a_required_or_named_call_is_enforced_after_the_reasoning(model):
     assert not model.allows(calling(CALLS[:1])) and not model.allows(calling(CALLS[1:] * 2))
 
 
+def test_a_strict_tool_is_enforced_when_the_model_decides(model):
+    model.ask("", tools=TOOLS)
+    assert not model.stack.worker.adds[-1].choice.shaping.grammar
+    model.ask("", tools=[TOOLS[0], {"function": TOOLS[1]["function"] | {"strict": True}}])
+    assert model.allows(calling(CALLS)) and model.allows("Hmm.</think>Cold.")
+    assert not model.allows(calling([("clock", "{}")]))
+    tools = [{"name": "clock", "parameters": json.dumps(CITY), "strict": True}]
+    list(model.stack.grpc.Chat(pb.ChatRequest(messages=QUESTION, tools=tools)))
+    assert model.allows(calling(CALLS[1:])) and not model.allows(calling([("clock", "{}")]))
+
+
 def test_a_constraint_leaves_room_for_reasoning_only_where_it_is_open(model):
     choice = {"structured_outputs": {"choice": ["a/b", "1.5 \\ 中\n"]}}
     model.ask("", extra_body=choice)

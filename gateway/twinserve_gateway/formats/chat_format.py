@@ -53,13 +53,15 @@ class ChatFormat:
     ) -> str:
         """Any reasoning, and then calls of `tools` or, unless those are `required`, `content`.
 
-        `content` is the body of a Lark rule. Raises ValueError for a schema that it cannot read.
+        `content` is the body of a Lark rule. With none, calls that are not required may follow any
+        text. Raises ValueError for a schema that it cannot read.
         """
         writer = GrammarWriter(self._tokens, self.markers)
         answers = []
         if tools:
-            assert self._syntax and (required or content)
-            answers.append(writer.calls(self._syntax, schemas_by_name(tools), parallel=parallel))
+            assert self._syntax
+            write = writer.calls if required or content else writer.text_then_calls
+            answers.append(write(self._syntax, schemas_by_name(tools), parallel=parallel))
         if content and not (tools and required):
             answers.append(writer.content(content))
         assert answers

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from twinserve_gateway.formats.calls import Schema, is_any_string, properties
@@ -50,15 +51,47 @@ class GrammarWriter:
         return self._rule(body)
 
     def calls(self, syntax: CallSyntax, schemas: Mapping[str, Schema], *, parallel: bool) -> str:
-        call = self._rule(" | ".join(self._call(syntax, *tool) for tool in schemas.items()))
-        more = ""
-        if parallel and not syntax.one_call_per_turn:
-            between = _NEWLINES if syntax.tagged else self._text(syntax.between)
-            more = f"({between} {call})*"
         first = self._text(syntax.first)
         if syntax.other_first:
             first = f"({first} | {self._text(syntax.other_first)})"
-        return f"{first} {call} {more} {self._text(syntax.last)}"
+        return f"{first} {self._any_call(syntax, schemas)} {self._rest(syntax, schemas, parallel)}"
+
+    def text_then_calls(
+        self, syntax: CallSyntax, schemas: Mapping[str, Schema], *, parallel: bool
+    ) -> str:
+        """Any text, but once it opens a call, only calls.
+
+        A lazy rule wins as soon as it matches. Banning the marks from the text instead would
+        exhaust llguidance's lexer.
+        """
+        text = self._rule(_ANY_TEXT, prefix="TEXT")
+        leads = [first + syntax.before_name for first in (syntax.first, syntax.other_first, "")]
+        openings = []
+        for mark in *syntax.section_openers, *syntax.openers:
+            lead = next((each for each in leads if each.startswith(mark)), syntax.before_name)
+            call = self._any_call(replace(syntax, before_name=lead.removeprefix(mark)), schemas)
+            opening = f"{text} {self._text(mark)}" if mark in self._special else self._until(mark)
+            openings.append(f"{opening} {call}")
+        if syntax.bare_opener:
+            openings += [self._bare_call(syntax, *tool) for tool in schemas.items()]
+        return f"{text} | ({' | '.join(openings)}) {self._rest(syntax, schemas, parallel)}"
+
+    def _bare_call(self, syntax: CallSyntax, name: str, schema: Schema) -> str:
+        """JSON that starts the answer is a call once it names a tool."""
+        parts = [*dict.fromkeys([syntax.bare_opener, "{"]), '"name"', ":", f'"{name}"']
+        head = self._rule(" ".join(rf"/\s*/ {_literal(part)}" for part in parts), options="[lazy]")
+        rest = replace(syntax, before_name="", before_arguments=syntax.before_arguments[1:])
+        return f"{head} {self._call(rest, '', schema)}"
+
+    def _rest(self, syntax: CallSyntax, schemas: Mapping[str, Schema], parallel: bool) -> str:
+        """What follows the first call."""
+        if not parallel or syntax.one_call_per_turn:
+            return self._text(syntax.last)
+        between = _NEWLINES if syntax.tagged else self._text(syntax.between)
+        return f"({between} {self._any_call(syntax, schemas)})* {self._text(syntax.last)}"
+
+    def _any_call(self, syntax: CallSyntax, schemas: Mapping[str, Schema]) -> str:
+        return self._rule(" | ".join(self._call(syntax, *tool) for tool in schemas.items()))
 
     def _call(self, syntax: CallSyntax, name: str, schema: Schema) -> str:
         if syntax.numbered_ids:

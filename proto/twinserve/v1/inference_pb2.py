@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctwinserve/v1/inference.proto\x12\x0ctwinserve.v1\"\xaf\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\r\x12\x30\n\x07options\x18\x04 \x01(\x0b\x32\x1f.twinserve.v1.GenerationOptions\x12#\n\x05\x62\x61tch\x18\x05 \x03(\x0b\x32\x14.twinserve.v1.Prompt\x12\x0c\n\x04\x65\x63ho\x18\x06 \x01(\x08\")\n\x06Prompt\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\xdb\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12-\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1b.twinserve.v1.TokenLogprobs\x12\x31\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x1a.twinserve.v1.FinishReason\x12\"\n\x05usage\x18\x05 \x01(\x0b\x32\x13.twinserve.v1.Usage\x12\r\n\x05index\x18\x06 \x01(\r\x12\x11\n\tis_prompt\x18\x07 \x01(\x08\"\xe6\x02\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\x08messages\x18\x02 \x03(\x0b\x32\x19.twinserve.v1.ChatMessage\x12\x30\n\x07options\x18\x03 \x01(\x0b\x32\x1f.twinserve.v1.GenerationOptions\x12!\n\x05tools\x18\x04 \x03(\x0b\x32\x12.twinserve.v1.Tool\x12-\n\x0btool_choice\x18\x05 \x01(\x0e\x32\x18.twinserve.v1.ToolChoice\x12\x11\n\ttool_name\x18\x06 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x1c\n\x0f\x65nable_thinking\x18\x08 \x01(\x08H\x01\x88\x01\x01\x12\x18\n\x10reasoning_effort\x18\t \x01(\tB\x16\n\x14_parallel_tool_callsB\x12\n\x10_enable_thinking\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\x97\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x19\n\x11reasoning_content\x18\x03 \x01(\t\x12*\n\ntool_calls\x18\x04 \x03(\x0b\x32\x16.twinserve.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\"\x8b\x02\n\x0c\x43hatResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12-\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1b.twinserve.v1.TokenLogprobs\x12\x31\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x1a.twinserve.v1.FinishReason\x12\"\n\x05usage\x18\x05 \x01(\x0b\x32\x13.twinserve.v1.Usage\x12\r\n\x05index\x18\x06 \x01(\r\x12\x19\n\x11reasoning_content\x18\x07 \x01(\t\x12*\n\ntool_calls\x18\x08 \x03(\x0b\x32\x16.twinserve.v1.ToolCall\"\x9f\x05\n\x11GenerationOptions\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\rH\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x19\n\x0ctop_logprobs\x18\x08 \x01(\rH\x05\x88\x01\x01\x12\x12\n\ncache_salt\x18\t \x01(\t\x12\x0e\n\x01n\x18\n \x01(\rH\x06\x88\x01\x01\x12\x12\n\x05min_p\x18\x0b \x01(\x01H\x07\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x0c \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\r \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x0e \x01(\x01H\x08\x88\x01\x01\x12\x42\n\nlogit_bias\x18\x0f \x03(\x0b\x32..twinserve.v1.GenerationOptions.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x10 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x11 \x03(\r\x12;\n\x12structured_outputs\x18\x12 \x01(\x0b\x32\x1f.twinserve.v1.StructuredOutputs\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x0f\n\r_top_logprobsB\x04\n\x02_nB\x08\n\x06_min_pB\x15\n\x13_repetition_penalty\"r\n\x11StructuredOutputs\x12\x11\n\x04json\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0bjson_object\x18\x02 \x01(\x08\x12\x12\n\x05regex\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\tB\x07\n\x05_jsonB\x08\n\x06_regex\"^\n\rTokenLogprobs\x12\x14\n\x07logprob\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x15\n\rtop_token_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x42\n\n\x08_logprob\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xb8\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12+\n\x08messages\x18\x04 \x03(\x0b\x32\x19.twinserve.v1.ChatMessage\x12!\n\x05tools\x18\x05 \x03(\x0b\x32\x12.twinserve.v1.ToolB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"5\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x11\n\x0fGetModelRequest\"8\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r*Y\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x02*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\x87\x03\n\x10InferenceService\x12K\n\x08Generate\x12\x1d.twinserve.v1.GenerateRequest\x1a\x1e.twinserve.v1.GenerateResponse0\x01\x12?\n\x04\x43hat\x12\x19.twinserve.v1.ChatRequest\x1a\x1a.twinserve.v1.ChatResponse0\x01\x12I\n\x08Tokenize\x12\x1d.twinserve.v1.TokenizeRequest\x1a\x1e.twinserve.v1.TokenizeResponse\x12O\n\nDetokenize\x12\x1f.twinserve.v1.DetokenizeRequest\x1a .twinserve.v1.DetokenizeResponse\x12I\n\x08GetModel\x12\x1d.twinserve.v1.GetModelRequest\x1a\x1e.twinserve.v1.GetModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctwinserve/v1/inference.proto\x12\x0ctwinserve.v1\"\xaf\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\r\x12\x30\n\x07options\x18\x04 \x01(\x0b\x32\x1f.twinserve.v1.GenerationOptions\x12#\n\x05\x62\x61tch\x18\x05 \x03(\x0b\x32\x14.twinserve.v1.Prompt\x12\x0c\n\x04\x65\x63ho\x18\x06 \x01(\x08\")\n\x06Prompt\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\xdb\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12-\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1b.twinserve.v1.TokenLogprobs\x12\x31\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x1a.twinserve.v1.FinishReason\x12\"\n\x05usage\x18\x05 \x01(\x0b\x32\x13.twinserve.v1.Usage\x12\r\n\x05index\x18\x06 \x01(\r\x12\x11\n\tis_prompt\x18\x07 \x01(\x08\"\xe6\x02\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\x08messages\x18\x02 \x03(\x0b\x32\x19.twinserve.v1.ChatMessage\x12\x30\n\x07options\x18\x03 \x01(\x0b\x32\x1f.twinserve.v1.GenerationOptions\x12!\n\x05tools\x18\x04 \x03(\x0b\x32\x12.twinserve.v1.Tool\x12-\n\x0btool_choice\x18\x05 \x01(\x0e\x32\x18.twinserve.v1.ToolChoice\x12\x11\n\ttool_name\x18\x06 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x1c\n\x0f\x65nable_thinking\x18\x08 \x01(\x08H\x01\x88\x01\x01\x12\x18\n\x10reasoning_effort\x18\t \x01(\tB\x16\n\x14_parallel_tool_callsB\x12\n\x10_enable_thinking\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\x97\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x19\n\x11reasoning_content\x18\x03 \x01(\t\x12*\n\ntool_calls\x18\x04 \x03(\x0b\x32\x16.twinserve.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\"\x8b\x02\n\x0c\x43hatResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12-\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1b.twinserve.v1.TokenLogprobs\x12\x31\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x1a.twinserve.v1.FinishReason\x12\"\n\x05usage\x18\x05 \x01(\x0b\x32\x13.twinserve.v1.Usage\x12\r\n\x05index\x18\x06 \x01(\r\x12\x19\n\x11reasoning_content\x18\x07 \x01(\t\x12*\n\ntool_calls\x18\x08 \x03(\x0b\x32\x16.twinserve.v1.ToolCall\"\x9f\x05\n\x11GenerationOptions\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\rH\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x19\n\x0ctop_logprobs\x18\x08 \x01(\rH\x05\x88\x01\x01\x12\x12\n\ncache_salt\x18\t \x01(\t\x12\x0e\n\x01n\x18\n \x01(\rH\x06\x88\x01\x01\x12\x12\n\x05min_p\x18\x0b \x01(\x01H\x07\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\x0c \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\r \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x0e \x01(\x01H\x08\x88\x01\x01\x12\x42\n\nlogit_bias\x18\x0f \x03(\x0b\x32..twinserve.v1.GenerationOptions.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x10 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x11 \x03(\r\x12;\n\x12structured_outputs\x18\x12 \x01(\x0b\x32\x1f.twinserve.v1.StructuredOutputs\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x0f\n\r_top_logprobsB\x04\n\x02_nB\x08\n\x06_min_pB\x15\n\x13_repetition_penalty\"r\n\x11StructuredOutputs\x12\x11\n\x04json\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0bjson_object\x18\x02 \x01(\x08\x12\x12\n\x05regex\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\tB\x07\n\x05_jsonB\x08\n\x06_regex\"^\n\rTokenLogprobs\x12\x14\n\x07logprob\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x15\n\rtop_token_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x42\n\n\x08_logprob\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xb8\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12+\n\x08messages\x18\x04 \x03(\x0b\x32\x19.twinserve.v1.ChatMessage\x12!\n\x05tools\x18\x05 \x03(\x0b\x32\x12.twinserve.v1.ToolB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"5\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x11\n\x0fGetModelRequest\"8\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r*Y\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x02*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\x87\x03\n\x10InferenceService\x12K\n\x08Generate\x12\x1d.twinserve.v1.GenerateRequest\x1a\x1e.twinserve.v1.GenerateResponse0\x01\x12?\n\x04\x43hat\x12\x19.twinserve.v1.ChatRequest\x1a\x1a.twinserve.v1.ChatResponse0\x01\x12I\n\x08Tokenize\x12\x1d.twinserve.v1.TokenizeRequest\x1a\x1e.twinserve.v1.TokenizeResponse\x12O\n\nDetokenize\x12\x1f.twinserve.v1.DetokenizeRequest\x1a .twinserve.v1.DetokenizeResponse\x12I\n\x08GetModel\x12\x1d.twinserve.v1.GetModelRequest\x1a\x1e.twinserve.v1.GetModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,10 +23,10 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_GENERATIONOPTIONS_LOGITBIASENTRY']._options = None
   _globals['_GENERATIONOPTIONS_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_TOOLCHOICE']._serialized_start=2771
-  _globals['_TOOLCHOICE']._serialized_end=2860
-  _globals['_FINISHREASON']._serialized_start=2862
-  _globals['_FINISHREASON']._serialized_end=2987
+  _globals['_TOOLCHOICE']._serialized_start=2787
+  _globals['_TOOLCHOICE']._serialized_end=2876
+  _globals['_FINISHREASON']._serialized_start=2878
+  _globals['_FINISHREASON']._serialized_end=3003
   _globals['_GENERATEREQUEST']._serialized_start=47
   _globals['_GENERATEREQUEST']._serialized_end=222
   _globals['_PROMPT']._serialized_start=224
@@ -36,35 +36,35 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_CHATREQUEST']._serialized_start=490
   _globals['_CHATREQUEST']._serialized_end=848
   _globals['_TOOL']._serialized_start=850
-  _globals['_TOOL']._serialized_end=911
-  _globals['_TOOLCALL']._serialized_start=913
-  _globals['_TOOLCALL']._serialized_end=983
-  _globals['_CHATMESSAGE']._serialized_start=986
-  _globals['_CHATMESSAGE']._serialized_end=1137
-  _globals['_CHATRESPONSE']._serialized_start=1140
-  _globals['_CHATRESPONSE']._serialized_end=1407
-  _globals['_GENERATIONOPTIONS']._serialized_start=1410
-  _globals['_GENERATIONOPTIONS']._serialized_end=2081
-  _globals['_GENERATIONOPTIONS_LOGITBIASENTRY']._serialized_start=1917
-  _globals['_GENERATIONOPTIONS_LOGITBIASENTRY']._serialized_end=1965
-  _globals['_STRUCTUREDOUTPUTS']._serialized_start=2083
-  _globals['_STRUCTUREDOUTPUTS']._serialized_end=2197
-  _globals['_TOKENLOGPROBS']._serialized_start=2199
-  _globals['_TOKENLOGPROBS']._serialized_end=2293
-  _globals['_USAGE']._serialized_start=2295
-  _globals['_USAGE']._serialized_end=2375
-  _globals['_TOKENIZEREQUEST']._serialized_start=2378
-  _globals['_TOKENIZEREQUEST']._serialized_end=2562
-  _globals['_TOKENIZERESPONSE']._serialized_start=2564
-  _globals['_TOKENIZERESPONSE']._serialized_end=2601
-  _globals['_DETOKENIZEREQUEST']._serialized_start=2603
-  _globals['_DETOKENIZEREQUEST']._serialized_end=2656
-  _globals['_DETOKENIZERESPONSE']._serialized_start=2658
-  _globals['_DETOKENIZERESPONSE']._serialized_end=2692
-  _globals['_GETMODELREQUEST']._serialized_start=2694
-  _globals['_GETMODELREQUEST']._serialized_end=2711
-  _globals['_GETMODELRESPONSE']._serialized_start=2713
-  _globals['_GETMODELRESPONSE']._serialized_end=2769
-  _globals['_INFERENCESERVICE']._serialized_start=2990
-  _globals['_INFERENCESERVICE']._serialized_end=3381
+  _globals['_TOOL']._serialized_end=927
+  _globals['_TOOLCALL']._serialized_start=929
+  _globals['_TOOLCALL']._serialized_end=999
+  _globals['_CHATMESSAGE']._serialized_start=1002
+  _globals['_CHATMESSAGE']._serialized_end=1153
+  _globals['_CHATRESPONSE']._serialized_start=1156
+  _globals['_CHATRESPONSE']._serialized_end=1423
+  _globals['_GENERATIONOPTIONS']._serialized_start=1426
+  _globals['_GENERATIONOPTIONS']._serialized_end=2097
+  _globals['_GENERATIONOPTIONS_LOGITBIASENTRY']._serialized_start=1933
+  _globals['_GENERATIONOPTIONS_LOGITBIASENTRY']._serialized_end=1981
+  _globals['_STRUCTUREDOUTPUTS']._serialized_start=2099
+  _globals['_STRUCTUREDOUTPUTS']._serialized_end=2213
+  _globals['_TOKENLOGPROBS']._serialized_start=2215
+  _globals['_TOKENLOGPROBS']._serialized_end=2309
+  _globals['_USAGE']._serialized_start=2311
+  _globals['_USAGE']._serialized_end=2391
+  _globals['_TOKENIZEREQUEST']._serialized_start=2394
+  _globals['_TOKENIZEREQUEST']._serialized_end=2578
+  _globals['_TOKENIZERESPONSE']._serialized_start=2580
+  _globals['_TOKENIZERESPONSE']._serialized_end=2617
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2619
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2672
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2674
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2708
+  _globals['_GETMODELREQUEST']._serialized_start=2710
+  _globals['_GETMODELREQUEST']._serialized_end=2727
+  _globals['_GETMODELRESPONSE']._serialized_start=2729
+  _globals['_GETMODELRESPONSE']._serialized_end=2785
+  _globals['_INFERENCESERVICE']._serialized_start=3006
+  _globals['_INFERENCESERVICE']._serialized_end=3397
 # @@protoc_insertion_point(module_scope)
