@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 from threading import Lock
+
+from llguidance import LLMatcher
 
 from twinserve_common.grammar import GrammarVocabulary
 from twinserve_common.model_files import fetch_metadata
@@ -12,6 +15,8 @@ from twinserve_decode.shaping import Matcher
 
 # So that one slow grammar does not hold up every other.
 _THREADS = 4
+# So that a request's many choices do not fill every thread with the same work.
+_REMEMBERED_GRAMMARS = 8
 
 
 class GrammarCompiler:
@@ -23,17 +28,21 @@ class GrammarCompiler:
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
         self._loading = Lock()
         self._vocabulary: GrammarVocabulary | None = None
+        self._at_start = lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
 
     def compile(self, grammar: str, generated: Sequence[int]) -> Future[Matcher]:
-        return self._threads.submit(self._compile, grammar, list(generated))
+        return self._threads.submit(self._resume, grammar, list(generated))
 
-    def _compile(self, grammar: str, generated: list[int]) -> Matcher:
+    def _resume(self, grammar: str, generated: list[int]) -> Matcher:
+        matcher = self._at_start(grammar).deep_copy()
+        matcher.consume_tokens(generated)
+        return matcher
+
+    def _compile(self, grammar: str) -> LLMatcher:
         with self._loading:
             if self._vocabulary is None:
                 if (tokenizer := load_tokenizer(self._folder)) is None:
                     raise ValueError("structured output needs a model with a tokenizer")
                 eos_ids = read_eos_ids(self._folder, tokenizer)
                 self._vocabulary = GrammarVocabulary(tokenizer, self._vocab_size, eos_ids)
-        matcher = self._vocabulary.compile(grammar)
-        matcher.consume_tokens(generated)
-        return matcher
+        return self._vocabulary.compile(grammar)
