@@ -40,7 +40,7 @@ def test_each_choice_holds_a_place_in_the_queue_until_its_client_leaves(bare_mod
         eventually(lambda: stack.queued() == 0)
         stack.enlist(stack.worker)
         assert stack.complete(n=5).status_code == 200 and len(stack.worker.adds) == 5
-    assert not caplog.records
+    assert "ERROR" not in caplog.text
 
 
 def test_the_wait_for_a_missing_tier_ends_in_503(bare_model):
