@@ -86,8 +86,10 @@ def _prefill(
 
     def whole() -> Tensor:
         order, ends = group()
-        gate, up = grouped_mm(x[order // model.top_k], blocks.gate_up.mT, offs=ends).chunk(2, 1)
-        by_expert = grouped_mm(silu(gate) * up, blocks.down.mT, offs=ends)
+        gate, up = grouped_mm(x[order // model.top_k], blocks.gate_up.values.mT, offs=ends).chunk(
+            2, 1
+        )
+        by_expert = grouped_mm(silu(gate) * up, blocks.down.values.mT, offs=ends)
         by_row = by_expert[order.argsort()].unflatten(0, (rows, model.top_k))
         return weights.to(x.dtype)[:, None] @ by_row
 
@@ -95,8 +97,8 @@ def _prefill(
     gathered, activated = (_random(kernels, ids.numel(), n) for n in (model.hidden, model.width))
 
     def products() -> None:
-        grouped_mm(gathered, blocks.gate_up.mT, offs=ends)
-        grouped_mm(activated, blocks.down.mT, offs=ends)
+        grouped_mm(gathered, blocks.gate_up.values.mT, offs=ends)
+        grouped_mm(activated, blocks.down.values.mT, offs=ends)
 
     rate = 6 * ids.numel() * model.hidden * model.width / ours / bench.matmul_rate
     detail = (

@@ -1,6 +1,5 @@
 """`twinserve plan`: what each tier would run, send and hold, from the model's config alone."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -47,11 +46,7 @@ def plan_tier(role: str, settings: WorkerSettings) -> TierPlan:
     if settings.enable_fused_all_reduce:
         require_fusable(stack, policy)
     weights, activations = _dtypes(config, settings)
-    # Norms, biases and other vectors are kept in fp32.
-    weight_bytes = sum(
-        math.prod(shape) * (weights if len(shape) > 1 else torch.float32).itemsize
-        for shape in shard.shapes.values()
-    )
+    weight_bytes = config.weight_bytes(shard, weights.itemsize)
     traffic = traffic_per_token(plan, stack.feeds_head, config, topology, activations.itemsize)
     cache = CacheLayout.of(shard, activations)
     return TierPlan(config, topology, plan, traffic, weight_bytes, cache)

@@ -16,11 +16,13 @@ from twinserve_engine.cache.pool import CachePool
 from twinserve_engine.cache.sizing import DEFAULT_SLOTS, Capacity, gigabytes, plan_capacity
 from twinserve_engine.devices.interface import Device
 from twinserve_engine.devices.selection import open_device
+from twinserve_engine.layers.block import WeightSource
 from twinserve_engine.models.checkpoint import Checkpoint
 from twinserve_engine.models.config import ModelConfig
 from twinserve_engine.models.dummy_weights import DummyWeights
 from twinserve_engine.models.families import read_model_config
 from twinserve_engine.models.model import Model
+from twinserve_engine.models.quantizing import QuantizingSource
 from twinserve_engine.moe.balancer import ExpertBalancer
 from twinserve_engine.moe.block import MoeConfig
 from twinserve_engine.moe.dispatch import Dispatcher, TorchDispatcher, dispatch_nothing
@@ -82,14 +84,19 @@ def load_model(
     dtype = dtype or torch.bfloat16
     report("preparing kernels (slow only the first time)")
     device = device or open_device(settings, dtype)
-    source = checkpoint or DummyWeights(config, dtype, device.kernels.device)
+    source: WeightSource = checkpoint or DummyWeights(config, dtype, device.kernels.device)
+    if checkpoint:
+        weight_bytes = checkpoint.bytes(shard)
+    else:
+        weight_bytes = config.weight_bytes(shard, dtype.itemsize)
+        if config.quantization:
+            source = QuantizingSource(source, config, device.kernels.device)
 
     join_world(settings, device.kernels.device)
     world = World(topology)
     # Before free memory is measured, as mori takes a heap.
     dispatch = _open_dispatcher(mori, world, device, shard, settings, prefills)
 
-    weight_bytes = source.bytes * shard.weight_count // config.weight_count
     held_before = device.memory_held()
     budget = settings.memory_budget or _memory_for(weight_bytes, device, world, settings)
     layout = CacheLayout.of(shard, device.kernels.dtype)

@@ -5,7 +5,8 @@ tensor: its rows have any stride and its columns are adjacent. Inputs are left u
 operation says otherwise. No operation reads a tensor's value on the host.
 
 Packed weights and the KV cache are in layouts that only their back end knows. Weights arrive as
-CPU tensors in bf16, fp16 or fp32. Caches start uninitialised and are reused without clearing.
+CPU tensors in bf16, fp16 or fp32, or as `Quantized`, which stay so. Caches start uninitialised and
+are reused without clearing.
 """
 
 from collections.abc import Callable
@@ -23,12 +24,15 @@ from twinserve_kernels.parameters import (
     RouterParameters,
     SamplingRows,
 )
+from twinserve_kernels.quantized import Weight
 
 Packed: TypeAlias = Any
 """Weights in a back end's own layout, good only for passing back to it."""
 
-GatedWeights: TypeAlias = tuple[Tensor, Tensor, Tensor]
-"""A SwiGLU block: gate [width, hidden], up [width, hidden] and down [hidden, width]."""
+GatedWeights: TypeAlias = tuple[Weight, Weight, Weight]
+"""A SwiGLU block: gate and up [width, hidden], stored alike, and down [hidden, width]."""
+
+GatedBiases: TypeAlias = tuple[Tensor, Tensor, Tensor]
 
 
 class Kernels(Protocol):
@@ -38,10 +42,10 @@ class Kernels(Protocol):
 
     # Weights
 
-    def pack_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Packed:
-        """[outputs, inputs], for `linear`, `embed` and `route`. A bias is for `linear` alone."""
+    def pack_matrix(self, weight: Weight, bias: Tensor | None = None) -> Packed:
+        """[outputs, inputs], for `linear`, or if plain and unbiased for `embed` and `route` too."""
 
-    def pack_mlp(self, weights: GatedWeights, biases: GatedWeights | None = None) -> Packed:
+    def pack_mlp(self, weights: GatedWeights, biases: GatedBiases | None = None) -> Packed:
         """For `mlp`. `biases` has a vector for each of the three matrices."""
 
     def pack_experts(self, count: int, load: Callable[[int], GatedWeights]) -> Packed:

@@ -9,9 +9,10 @@ from llvmlite import binding as llvm
 
 import twinserve_kernels
 from twinserve_kernels.cpu import library
+from twinserve_kernels.cpu.decoders import BF16, FP16
 from twinserve_kernels.cpu.kernel import Kernel
 from twinserve_kernels.cpu.pointers import Floats, Pointers
-from twinserve_kernels.cpu.tile import BF16, FP16, Tile
+from twinserve_kernels.cpu.tile import Tile
 
 
 @Kernel

@@ -170,14 +170,18 @@ def test_a_large_model_fits_on_a_screen_with_no_weights_and_no_gpu(tmp_path):
 )
 def test_flagships_are_planned_at_their_real_size(tmp_path, model, billions, kv, gpus):
     write_config(model, tmp_path)
-    assert round(read_model_config(tmp_path).weight_count / 1e9) == billions
+    config = read_model_config(tmp_path)
+    assert round(config.weight_count / 1e9) == billions
+    bits = (
+        {"FP8": 8.25, "INT4": 4.5}[config.quantization.encoding.name] if config.quantization else 16
+    )
     flags = f"--device cuda --tp-size {gpus} --dp-size {gpus // 8} --ep-size {gpus}"
     output = CliRunner().invoke(app, ["plan", str(tmp_path), *flags.split()]).output
     for tier in output.split("\n\n"):
         assert "sent per token" in tier and f"KV {kv} per token" in tier
         # Replicas each hold the attention weights, which are a small part.
         gigabytes = float(tier.partition("weights ")[2].partition(" GB")[0])
-        assert 1 < gigabytes * gpus / (2 * billions) < 1.2
+        assert 1 < gigabytes * gpus / (bits / 8 * billions) < 1.25
 
 
 @pytest.mark.parametrize(

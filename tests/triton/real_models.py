@@ -20,6 +20,7 @@ from twinserve_engine.moe.dispatch import dispatch_nothing
 from twinserve_engine.ranks.topology import Topology
 from twinserve_kernels.batch import PAGE_SIZE, Batch, Span
 from twinserve_kernels.parameters import Norm, SamplingRows
+from twinserve_kernels.quantized import Encoding, quantize
 from twinserve_kernels.triton.all_reduce import MOST_ROWS, Peers, all_reduce_add_norm
 from twinserve_kernels.triton.backend import TritonKernels
 
@@ -48,6 +49,8 @@ def every_step(launch):
                 model.decode(rows)
         model.hand_off()
         _fuse_all_reduce(launch, config.hidden_size)
+    for encoding in Encoding:
+        _quantized_products(launch, encoding, 1, 64, 1024, 8192)
 
 
 def typical_steps(launch):
@@ -59,6 +62,26 @@ def typical_steps(launch):
         model.decode(64)
         model.hand_off()
         _fuse_all_reduce(launch, config.hidden_size)
+    # Every decoder and every kernel, but not each in each.
+    _quantized_products(launch, Encoding.FP8, 8192)
+    _quantized_products(launch, Encoding.INT4, 1)
+    _quantized_products(launch, Encoding.FP4, 64)
+    _quantized_products(launch, Encoding.INT8, 1)
+
+
+def _quantized_products(launch, encoding, *row_counts, hidden=7168, width=2048):
+    """At the sizes of DeepSeek-V3 and Kimi K2."""
+    kernels, group = (
+        TritonKernels(META, torch.bfloat16, launch),
+        128 if encoding.per_byte == 1 else 32,
+    )
+    up, down = (quantize(_floats(*s), encoding, group) for s in [(width, hidden), (hidden, width)])
+    matrix, experts = kernels.pack_matrix(up), kernels.pack_experts(64, lambda _: (up, up, down))
+    for rows in row_counts:
+        x, by_row = _floats(rows, hidden).bfloat16(), _ints(rows)
+        batch = Batch(by_row, by_row, by_row, by_row, _ints(1), _ints(1, 1), None)
+        kernels.linear(x, matrix, batch)
+        kernels.experts(x, experts, _ints(rows, 8), _floats(rows, 8), 10.0, None, batch)
 
 
 def _fuse_all_reduce(launch, width, ranks=8):

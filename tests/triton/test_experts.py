@@ -7,6 +7,7 @@ import torch
 
 from tests.kernels import inputs, reference
 from twinserve_kernels.parameters import RouterParameters
+from twinserve_kernels.quantized import Encoding, dequantize, quantize
 from twinserve_kernels.triton.grouping import group_by_expert
 
 # (experts, hidden, width, groups, kept groups)
@@ -123,3 +124,23 @@ def test_real_experts(kernels_in, model):
     for rows, live in (1, 1), (4, 3), (48, 41), (512, 512), (8192, 8192):
         ids = torch.rand(rows, experts).argsort()[:, :8]
         check_experts(kernels, blocks, packed, ids, live, slice(None, None, 1 + rows // 100))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("encoding", Encoding)
+def test_real_quantized_products(kernels_in, encoding):
+    kernels, (_, hidden, width, *_) = kernels_in(torch.bfloat16), KIMI
+    group = 128 if encoding.per_byte == 1 else 32
+    coded = [
+        [quantize(matrix, encoding, group) for matrix in inputs.gated_weights(hidden, width)]
+        for _ in range(7)
+    ]
+    blocks = [tuple(map(dequantize, block)) for block in coded]
+    packed = kernels.pack_experts(64, lambda expert: coded[expert % 7])
+    matrix = kernels.pack_matrix(coded[0][0])
+    for rows, live in (1, 1), (48, 41), (2048, 2048):
+        ids, checked = torch.rand(rows, 64).argsort()[:, :8], slice(None, None, 1 + rows // 100)
+        check_experts(kernels, blocks, packed, ids, live, checked)
+        x = inputs.activations(kernels, rows, hidden)
+        out = kernels.linear(x, matrix, inputs.plain_batch(kernels, rows))
+        inputs.assert_close(kernels, out[checked], reference.linear(x[checked], blocks[0][0]))

@@ -12,6 +12,7 @@ from twinserve_engine.ranks.topology import Sharding
 from twinserve_kernels.batch import Batch
 from twinserve_kernels.interface import Kernels, Packed
 from twinserve_kernels.parameters import Norm
+from twinserve_kernels.quantized import Weight, concatenate, dequantize
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 """Tensor shapes by name."""
@@ -59,7 +60,7 @@ class Rows:
 class WeightSource(Protocol):
     shapes: Shapes
 
-    def read(self, name: str, cut: tuple[slice, ...]) -> Tensor:
+    def read(self, name: str, cut: tuple[slice, ...]) -> Weight:
         """Reads no more of the tensor than `cut` selects."""
 
 
@@ -83,6 +84,10 @@ class Weights:
         return replace(self, prefix=self.prefix + prefix, shapes=shapes, sharding=sharding)
 
     def read(self, name: str) -> Tensor:
+        """Expanded, if it is quantised."""
+        return dequantize(self._read_as_stored(name))
+
+    def _read_as_stored(self, name: str) -> Weight:
         """A tensor is cut along whichever axis is shorter in this rank's share.
 
         With fewer pieces than ranks, as for few KV heads, neighbouring ranks get the same one.
@@ -96,15 +101,18 @@ class Weights:
         return self.source.read(self.prefix + name, tuple(cut))
 
     def stack(self, *modules: str) -> Tensor:
+        """`stored`, expanded if it is quantised."""
+        return dequantize(self.stored(*modules))
+
+    def stored(self, *modules: str) -> Weight:
         """The modules' matrices as one, so that a single product yields all their outputs."""
-        parts = [self.read(f"{module}.weight") for module in modules]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+        return concatenate([self._read_as_stored(f"{module}.weight") for module in modules])
 
     def matrix(self, *modules: str) -> Packed:
         bias = None
         if f"{modules[0]}.bias" in self.shapes:
             bias = torch.cat([self.bias(module) for module in modules])
-        return self.kernels.pack_matrix(self.stack(*modules), bias)
+        return self.kernels.pack_matrix(self.stored(*modules), bias)
 
     def bias(self, module: str) -> Tensor:
         """Where ranks divide a matrix's inputs, their outputs are summed, so only one adds it."""

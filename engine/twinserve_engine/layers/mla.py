@@ -10,6 +10,7 @@ from twinserve_engine.layers.block import KvShape, LayerCache, Rows, Shapes, Wei
 from twinserve_engine.layers.rotary import RotaryConfig
 from twinserve_engine.ranks.topology import Sharding
 from twinserve_kernels.parameters import MlaParameters
+from twinserve_kernels.quantized import Weight, concatenate, map_outputs
 
 # transformers fixes this for both latent norms, whatever the config's rms_norm_eps.
 _LATENT_NORM_EPS = 1e-6
@@ -58,16 +59,16 @@ class Mla:
     def __init__(self, config: MlaConfig, weights: Weights, rotary: Tensor | None) -> None:
         self._kernels = kernels = weights.kernels
         low_rank = config.query_rank is not None
-        query = weights.stack("q_b_proj" if low_rank else "q_proj")
-        query = _split_rotary_pairs(query.unflatten(0, (config.heads, -1)), config).flatten(0, 1)
+        query = weights.stored("q_b_proj" if low_rank else "q_proj")
+        query = _split_rotary_pairs(query, config.heads, config.rope_dim)
         inputs = [
-            weights.stack("q_a_proj") if low_rank else query,
-            _split_rotary_pairs(weights.stack("kv_a_proj_with_mqa"), config),
+            weights.stored("q_a_proj") if low_rank else query,
+            _split_rotary_pairs(weights.stored("kv_a_proj_with_mqa"), 1, config.rope_dim),
         ]
         if config.output_gate:
-            inputs.append(weights.stack("g_proj"))
+            inputs.append(weights.stored("g_proj"))
         self._input_widths = [len(part) for part in inputs]
-        self._inputs = kernels.pack_matrix(torch.cat(inputs))
+        self._inputs = kernels.pack_matrix(concatenate(inputs))
         self._query_up = None
         if low_rank:
             norm = weights.norm("q_a_layernorm", _LATENT_NORM_EPS)
@@ -99,11 +100,15 @@ class Mla:
         return kernels.linear(attended, self._output, batch)
 
 
-def _split_rotary_pairs(weight: Tensor, config: MlaConfig) -> Tensor:
-    """Reorders the last `rope_dim` outputs of [..., outputs, inputs] as evens, then odds.
+def _split_rotary_pairs(weight: Weight, heads: int, rope_dim: int) -> Weight:
+    """Reorders the last `rope_dim` outputs of each head as evens, then odds.
 
     Checkpoints rotate adjacent channels together; kernels rotate the two halves.
     """
-    first = weight.shape[-2] - config.rope_dim
-    plain, rope = weight[..., :first, :], weight[..., first:, :]
-    return torch.cat([plain, rope[..., 0::2, :], rope[..., 1::2, :]], dim=-2)
+
+    def reorder(rows: Tensor) -> Tensor:
+        by_head = rows.unflatten(0, (heads, -1))
+        plain, rope = by_head.split([by_head.shape[1] - rope_dim, rope_dim], 1)
+        return torch.cat([plain, rope[:, 0::2], rope[:, 1::2]], 1).flatten(0, 1)
+
+    return map_outputs(weight, reorder)

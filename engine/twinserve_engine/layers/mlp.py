@@ -31,7 +31,7 @@ class MlpConfig:
 
 
 def read_gated(weights: Weights) -> GatedWeights:
-    return weights.stack("gate_proj"), weights.stack("up_proj"), weights.stack("down_proj")
+    return weights.stored("gate_proj"), weights.stored("up_proj"), weights.stored("down_proj")
 
 
 class Mlp:

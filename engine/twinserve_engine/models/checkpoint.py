@@ -13,6 +13,8 @@ from torch import Tensor
 
 from twinserve_common.errors import StartupError
 from twinserve_engine.models.config import EMBEDDING, HEAD, ModelConfig
+from twinserve_engine.models.quantization import Quantization, cut_inputs
+from twinserve_kernels.quantized import INPUTS_MULTIPLE, Encoding, Quantized, Weight
 
 # From the names on the hub and inside transformers to those in `ModelConfig.shapes`, in order.
 _RENAMES = (
@@ -33,8 +35,16 @@ _RENAMES = (
     (".w1.", ".gate_proj."),
     (".w3.", ".up_proj."),
     (".w2.", ".down_proj."),
+    (".weight_packed", ".weight"),
+    (".weight_scale_inv", ".weight_scale"),
 )
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# The type of a quantised matrix, the codes in each of its elements, and the types of its scales.
+_CODED = {
+    Encoding.FP8: ("F8_E4M3", 1, tuple(_DTYPES)),
+    Encoding.INT4: ("I32", 8, tuple(_DTYPES)),
+    Encoding.FP4: ("U8", 2, ("U8",)),
+}
 # What has been read from a mapped shard counts as this process's memory until it is reopened.
 _MAX_MAPPED_BYTES = 64 << 20
 
@@ -60,6 +70,9 @@ class Checkpoint:
         self.shapes = config.shapes
         self._dtype = dtype
         self._stored: dict[str, _Stored] = {}
+        self._quantization = config.quantization
+        # By the name of their matrix.
+        self._scales: dict[str, _Stored] = {}
         self._open_shard: Any = None
         self._open_path: Path | None = None
         self._mapped_bytes = 0
@@ -69,14 +82,21 @@ class Checkpoint:
                 if name in self._stored:
                     raise StartupError(f"the checkpoint holds {name} twice")
                 if name in self.shapes:
-                    _check(stored, self.shapes[name])
                     self._stored[name] = stored
+                elif self._quantization and name.removesuffix("_scale") in self.shapes:
+                    self._scales[name.removesuffix("_scale")] = stored
                 elif name == f"{HEAD}.weight":
                     spare_head = stored
                 elif not _is_unused_by_design(name, config):
                     raise StartupError(
                         f"{path} holds {stored.key}, which the config has no use for"
                     )
+        for name, stored in self._stored.items():
+            if self._quantization and name in self._scales:
+                _check_quantized(stored, self._scales[name], self.shapes[name], self._quantization)
+            else:
+                _check(stored, self.shapes[name])
+        self._check_experts_are_alike()
         if missing := [name for name in self.shapes if name not in self._stored]:
             others = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
             raise StartupError(f"the checkpoint lacks {missing[0]}{others}")
@@ -86,22 +106,55 @@ class Checkpoint:
                 "set tie_word_embeddings to false to use it"
             )
 
-    @property
-    def bytes(self) -> int:
-        return sum(math.prod(self.shapes[n]) * self._dtype_of(n).itemsize for n in self.shapes)
+    def bytes(self, shard: ModelConfig) -> int:
+        """What one rank holds."""
+        return sum(
+            self._quantization.bytes(name, self.shapes[name], own)
+            if self._quantization and name in self._scales
+            else math.prod(own) * self._dtype_of(name).itemsize
+            for name, own in shard.shapes.items()
+        )
 
     @property
     def dtype(self) -> torch.dtype:
         return self._dtype_of(f"{EMBEDDING}.weight")
 
-    def read(self, name: str, cut: tuple[slice, ...]) -> Tensor:
-        stored = self._stored[name]
+    def read(self, name: str, cut: tuple[slice, ...]) -> Weight:
+        tensor = self._map(self._stored[name])
+        if self._quantization and name in self._scales:
+            return self._read_quantized(name, tensor, cut, self._quantization)
+        return tensor.reshape(self.shapes[name])[cut].to(self._dtype_of(name), copy=True)
+
+    def _read_quantized(
+        self, name: str, codes: Tensor, cut: tuple[slice, ...], quantization: Quantization
+    ) -> Quantized:
+        outputs, inputs = self.shapes[name]
+        blocks = torch.arange(outputs)[cut[0]] // quantization.block_outputs
+        scales = self._map(self._scales[name])[blocks]
+        if scales.dtype == torch.uint8:  # e8m0, which is the exponent of a bf16.
+            scales = (scales.to(torch.int16) << 7).view(torch.bfloat16)
+        rows = codes.view(torch.uint8)[cut[0]]
+        start, stop, _ = cut[1].indices(inputs)
+        group = quantization.group_in_share(name, inputs, stop - start)
+        weight = Quantized(rows, scales, quantization.encoding, quantization.group)
+        return cut_inputs(weight, start, stop, group)
+
+    def _check_experts_are_alike(self) -> None:
+        """A layer's experts are packed together, and so are a gate and its up projection."""
+        first: dict[str, str] = {}
+        for name in self._stored if self._scales else ():
+            kind = re.sub(r"\.experts\.\d+", ".experts", name).replace(".up_proj", ".gate_proj")
+            other = first.setdefault(kind, name)
+            if len({self._scales[n].dtype if n in self._scales else "" for n in (name, other)}) > 1:
+                raise StartupError(f"{name} and {other} must be quantised alike")
+
+    def _map(self, stored: _Stored) -> Tensor:
         if stored.shard != self._open_path or self._mapped_bytes > _MAX_MAPPED_BYTES:
             self._open_shard = safe_open(stored.shard, "pt")
             self._open_path, self._mapped_bytes = stored.shard, 0
         tensor = self._open_shard.get_tensor(stored.key)[stored.index]
         self._mapped_bytes += tensor.nbytes
-        return tensor.reshape(self.shapes[name])[cut].to(self._dtype_of(name), copy=True)
+        return tensor
 
     def _dtype_of(self, name: str) -> torch.dtype:
         if self._dtype is not None and len(self.shapes[name]) == 2:
@@ -147,7 +200,9 @@ def _split_rows(stored: _Stored, names: list[str]) -> Iterator[tuple[str, _Store
 
 def _check(stored: _Stored, shape: tuple[int, ...]) -> None:
     if stored.dtype not in _DTYPES:
-        raise StartupError(f"{stored.key} is {stored.dtype}; weights must be BF16, F16 or F32")
+        raise StartupError(
+            f"{stored.key} is {stored.dtype}, and has no scales; weights must be BF16, F16 or F32"
+        )
     # Checkpoints differ in axes of size 1.
     if [size for size in stored.shape if size != 1] != [size for size in shape if size != 1]:
         raise StartupError(
@@ -155,11 +210,30 @@ def _check(stored: _Stored, shape: tuple[int, ...]) -> None:
         )
 
 
+def _check_quantized(
+    codes: _Stored, scales: _Stored, shape: tuple[int, ...], quantization: Quantization
+) -> None:
+    if len(shape) != 2 or shape[1] % INPUTS_MULTIPLE:
+        raise StartupError(f"{codes.key} cannot be quantised in the shape {list(shape)}")
+    (outputs, inputs), (dtype, per_element, scale_dtypes) = shape, _CODED[quantization.encoding]
+    blocks = -(-outputs // quantization.block_outputs), -(-inputs // quantization.group)
+    expected = (
+        (codes, (dtype,), (outputs, -(-inputs // per_element))),
+        (scales, scale_dtypes, blocks),
+    )
+    for stored, dtypes, stored_shape in expected:
+        if stored.dtype not in dtypes or stored.shape != stored_shape:
+            raise StartupError(
+                f"{stored.key} is {stored.dtype} {list(stored.shape)}, but quantization_config "
+                f"implies {' or '.join(dtypes)} {list(stored_shape)}"
+            )
+
+
 def _is_unused_by_design(name: str, config: ModelConfig) -> bool:
     layer = re.match(r"model\.layers\.(\d+)\.", name)
     is_draft = layer is not None and int(layer[1]) in config.draft_layers
     is_vision = re.match(r"(model\.)?(visual|vision_tower|mm_projector)\.", name) is not None
-    return is_draft or is_vision or name.endswith(".rotary_emb.inv_freq")
+    return is_draft or is_vision or name.endswith((".rotary_emb.inv_freq", ".weight_shape"))
 
 
 def _start_alike(*tables: _Stored) -> bool:

@@ -11,6 +11,7 @@ from twinserve_engine.layers.gqa import GqaConfig
 from twinserve_engine.layers.kda import KdaConfig
 from twinserve_engine.layers.mla import MlaConfig
 from twinserve_engine.layers.mlp import MlpConfig
+from twinserve_engine.models.quantization import Quantization
 from twinserve_engine.moe.block import MoeConfig
 from twinserve_engine.ranks.topology import Sharding, Topology
 
@@ -65,6 +66,7 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    quantization: Quantization | None = None
 
     def shard(self, topology: Topology) -> Self:
         """What one rank holds. The last share of the vocabulary is padded to the others' size."""
@@ -96,6 +98,16 @@ class ModelConfig:
     @property
     def weight_count(self) -> int:
         return _count(self.shapes)
+
+    def weight_bytes(self, shard: Self, itemsize: int) -> int:
+        """What one rank holds, if plain matrices have `itemsize`. Vectors are kept in fp32."""
+        total, quantization = 0, self.quantization
+        for name, own in shard.shapes.items():
+            if quantization and quantization.covers(name, self.shapes[name]):
+                total += quantization.bytes(name, self.shapes[name], own)
+            else:
+                total += math.prod(own) * (itemsize if len(own) > 1 else 4)
+        return total
 
     @cached_property
     def kv_layers(self) -> dict[int, KvShape]:

@@ -54,9 +54,12 @@ class ConfigFile:
     @property
     def text_model(self) -> "ConfigFile":
         """A multimodal model's text_config, with what the top level says of the whole model."""
-        shared = "dtype", "quantization_config", "tie_word_embeddings"
+        shared = "dtype", "tie_word_embeddings"
         text = self._typed("text_config", None, (dict,), "an object")
         return ConfigFile(text | {key: self._find(key) for key in shared if self.has(key)})
+
+    def sections(self) -> list["ConfigFile"]:
+        return [self.section(key) for key in self._values]
 
     def require(self, **supported: object) -> None:
         """Refuses a config that gives any of these keys another value."""
@@ -77,9 +80,6 @@ class ConfigFile:
     def model(self, stages: tuple[Stage, ...], norm_eps: float) -> ModelConfig:
         """The model made of `stages`, with the settings that all families spell alike."""
         self.require(hidden_act="silu")
-        if self.has("quantization_config"):
-            method = self.section("quantization_config").text("quant_method", "unnamed")
-            raise ValueError(f"quantised checkpoints ({method}) are not supported")
         return ModelConfig(
             vocab_size=self.size("vocab_size"),
             hidden_size=self.size("hidden_size"),

@@ -20,13 +20,8 @@ _OUTPUT_GAIN = 0.05
 class DummyWeights:
     def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
         self.shapes = config.shapes
-        self._dtype = dtype
         noise = np.random.default_rng(0).standard_normal(_NOISE_LENGTH, np.float32)
         self._noise = torch.from_numpy(noise).to(device, dtype).repeat(2)
-
-    @property
-    def bytes(self) -> int:
-        return sum(map(math.prod, self.shapes.values())) * self._dtype.itemsize
 
     def read(self, name: str, cut: tuple[slice, ...]) -> Tensor:
         return self._draw(name)[cut].contiguous()

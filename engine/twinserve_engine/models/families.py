@@ -1,5 +1,6 @@
 """From a config.json to the model that it describes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from twinserve_common.errors import StartupError
@@ -7,6 +8,7 @@ from twinserve_common.model_files import read_json
 from twinserve_engine.models import gqa_families, hybrid_families
 from twinserve_engine.models.config import ModelConfig
 from twinserve_engine.models.config_file import ConfigFile
+from twinserve_engine.models.quantization_config import read_quantization
 
 FAMILIES = {
     "bailing_hybrid": hybrid_families.bailing_hybrid,
@@ -28,6 +30,7 @@ def read_model_config(folder: Path) -> ModelConfig:
         family = file.text("model_type")
         if family not in FAMILIES:
             raise ValueError(f"model_type {family!r} is not supported; use {', '.join(FAMILIES)}")
-        return FAMILIES[family](file)
+        quantization = read_quantization(file)
+        return replace(FAMILIES[family](file), quantization=quantization)
     except (ValueError, TypeError, ZeroDivisionError) as error:
         raise StartupError(f"{path}: {error}") from error

@@ -20,6 +20,7 @@ from twinserve_engine.ranks.topology import Topology
 from twinserve_kernels.batch import Batch
 from twinserve_kernels.interface import Kernels, Packed
 from twinserve_kernels.parameters import Norm
+from twinserve_kernels.quantized import Weight, map_outputs
 
 
 class Model:
@@ -47,7 +48,7 @@ class Model:
         self._embedding = self._pack_table(outer.stack(EMBEDDING))
         self._head = self._embedding
         if not config.tied_embedding:
-            self._head = self._pack_table(outer.stack(HEAD))
+            self._head = self._pack_table(outer.stored(HEAD))
 
         @cache
         def rotary_table(rotary: RotaryConfig) -> Tensor:
@@ -104,6 +105,8 @@ class Model:
         """Of this rank's share of the vocabulary."""
         self.kernels.linear(x, self._head, batch, out)
 
-    def _pack_table(self, table: Tensor) -> Packed:
+    def _pack_table(self, table: Weight) -> Packed:
         missing = self.shard.vocab_size - len(table)
-        return self.kernels.pack_matrix(pad(table, (0, 0, 0, missing)) if missing else table)
+        if missing:
+            table = map_outputs(table, lambda rows: pad(rows, (0, 0, 0, missing)))
+        return self.kernels.pack_matrix(table)

@@ -83,7 +83,7 @@ class Moe:
     ) -> None:
         self._kernels = kernels = weights.kernels
         self._dispatch = dispatch
-        self._gate = weights.matrix("gate")
+        self._gate = kernels.pack_matrix(weights.stack("gate"))
         bias = None
         if config.biased_sigmoid:
             bias = weights.constant(weights.read("gate.e_score_correction_bias"))

@@ -25,7 +25,7 @@ from twinserve_kernels.cpu.launcher import Grid, Launcher
 from twinserve_kernels.cpu.packing import LatentUp, Matrices, Mlps
 from twinserve_kernels.cpu.simd import LANES
 from twinserve_kernels.cpu.target import usable_cores
-from twinserve_kernels.interface import GatedWeights
+from twinserve_kernels.interface import GatedBiases, GatedWeights
 from twinserve_kernels.parameters import (
     GqaParameters,
     KdaParameters,
@@ -34,6 +34,7 @@ from twinserve_kernels.parameters import (
     RouterParameters,
     SamplingRows,
 )
+from twinserve_kernels.quantized import Weight
 
 KERNELS = tuple(
     value
@@ -59,11 +60,11 @@ class CpuKernels:
 
     # Weights
 
-    def pack_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrices:
+    def pack_matrix(self, weight: Weight, bias: Tensor | None = None) -> Matrices:
         matrix = packing.pack_matrices(self._launcher, [weight])
         return matrix if bias is None else packing.with_bias(self._launcher, matrix, bias)
 
-    def pack_mlp(self, weights: GatedWeights, biases: GatedWeights | None = None) -> Mlps:
+    def pack_mlp(self, weights: GatedWeights, biases: GatedBiases | None = None) -> Mlps:
         packed = self.pack_experts(1, lambda _: weights)
         if biases is None:
             return packed
@@ -86,7 +87,8 @@ class CpuKernels:
         return packed
 
     def expert_tensors(self, weights: Mlps) -> tuple[Tensor, ...]:
-        return weights.gate_up.data, weights.down.data
+        parts = (part for matrices in weights for part in (matrices.data, matrices.scales))
+        return tuple(part for part in parts if part is not None)
 
     def pack_latent_up(self, key_up: Tensor, value_up: Tensor) -> LatentUp:
         return LatentUp(

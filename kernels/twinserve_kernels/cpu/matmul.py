@@ -1,6 +1,7 @@
 """Rows times packed weights, a strip at a time."""
 
 from twinserve_kernels.cpu.activations import silu
+from twinserve_kernels.cpu.decoders import BF16, FP4, FP8, FP16, FP32, INT4, INT8
 from twinserve_kernels.cpu.kernel import Kernel, compiled
 from twinserve_kernels.cpu.norms import add_scaled
 from twinserve_kernels.cpu.packing import STRIP_PANELS, STRIP_WIDTH, Matrices
@@ -13,7 +14,7 @@ from twinserve_kernels.cpu.pointers import (
     stack_pointers,
 )
 from twinserve_kernels.cpu.simd import LANES, load, maximum, minimum, store_part
-from twinserve_kernels.cpu.tile import BF16, FP16, FP32, TILE_ROWS, Tile
+from twinserve_kernels.cpu.tile import TILE_ROWS, Tile
 
 BLOCK_ROWS = 16 * TILE_ROWS
 """The most rows in a task of `linear`."""
@@ -23,6 +24,10 @@ _PREFETCH_BYTES = 1024
 _multiply_bf16 = Tile(STRIP_PANELS, BF16).build()
 _multiply_fp16 = Tile(STRIP_PANELS, FP16).build()
 _multiply_fp32 = Tile(STRIP_PANELS).build()
+_multiply_int8 = Tile(STRIP_PANELS, INT8).build()
+_multiply_fp8 = Tile(STRIP_PANELS, FP8).build()
+_multiply_int4 = Tile(STRIP_PANELS, INT4).build()
+_multiply_fp4 = Tile(STRIP_PANELS, FP4).build()
 
 
 @compiled
@@ -44,6 +49,12 @@ def multiply_strip(
     """
     rows, sums = stack_pointers(TILE_ROWS), stack_floats(TILE_ROWS * STRIP_WIDTH)
     panels = weights.data + strip * weights.strip_bytes
+    depth, storage = weights.inputs, weights.storage
+    scaling = (
+        weights.scales + strip * weights.scale_strip_bytes,
+        weights.scale_storage,
+        weights.group,
+    )
     strip_outputs = STRIP_WIDTH // 2 if weights.gated else STRIP_WIDTH
     first_output = strip % weights.strips * strip_outputs
     end_output = min(first_output + strip_outputs, weights.outputs)
@@ -51,7 +62,7 @@ def multiply_strip(
     # A single tile is bound by memory, and prefetches just ahead of itself. Several are bound by
     # arithmetic, and each prefetches a share of the next strip.
     tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
-    ahead_step = (LANES * (4 if weights.storage == FP32 else 2) + tiles - 1) // tiles
+    ahead_step = (weights.step_bytes + tiles - 1) // tiles
     ahead = weights.data + next_strip * weights.strip_bytes
     if tiles == 1:
         ahead = panels + _PREFETCH_BYTES
@@ -60,13 +71,21 @@ def multiply_strip(
         count = min(TILE_ROWS, end - start)
         for r in range(count):
             rows[r] = x[start + r if is_null(sources) else sources[start + r]]
-        if weights.storage == BF16:
-            _multiply_bf16(rows, 0, count, weights.inputs, panels, sums, ahead, ahead_step)
-        elif weights.storage == FP16:
-            _multiply_fp16(rows, 0, count, weights.inputs, panels, sums, ahead, ahead_step)
-        else:
-            _multiply_fp32(rows, 0, count, weights.inputs, panels, sums, ahead, ahead_step)
-        ahead = ahead + ahead_step * weights.inputs
+        if storage == BF16:
+            _multiply_bf16(rows, 0, count, depth, panels, sums, ahead, ahead_step)
+        elif storage == FP16:
+            _multiply_fp16(rows, 0, count, depth, panels, sums, ahead, ahead_step)
+        elif storage == FP32:
+            _multiply_fp32(rows, 0, count, depth, panels, sums, ahead, ahead_step)
+        elif storage == INT8:
+            _multiply_int8(rows, 0, count, depth, panels, sums, ahead, ahead_step, scaling)
+        elif storage == FP8:
+            _multiply_fp8(rows, 0, count, depth, panels, sums, ahead, ahead_step, scaling)
+        elif storage == INT4:
+            _multiply_int4(rows, 0, count, depth, panels, sums, ahead, ahead_step, scaling)
+        elif storage == FP4:
+            _multiply_fp4(rows, 0, count, depth, panels, sums, ahead, ahead_step, scaling)
+        ahead = ahead + ahead_step * depth
 
         for r in range(count):
             source = sums + r * STRIP_WIDTH

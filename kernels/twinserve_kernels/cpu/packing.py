@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from twinserve_kernels.cpu.decoders import BF16, BITS, FP4, FP8, FP16, FP32, INT4, INT8
 from twinserve_kernels.cpu.kernel import Kernel, inlined
 from twinserve_kernels.cpu.launcher import Grid, Launcher
 from twinserve_kernels.cpu.pointers import (
@@ -20,12 +21,13 @@ from twinserve_kernels.cpu.pointers import (
     float_from_bits,
 )
 from twinserve_kernels.cpu.simd import LANES, float_from_fp16
-from twinserve_kernels.cpu.tile import BF16, FP16, FP32
+from twinserve_kernels.quantized import Encoding, Quantized, Weight
 
 STRIP_PANELS = 4
 STRIP_WIDTH = STRIP_PANELS * LANES
 
 _STORAGE = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
+_CODED_STORAGE = {Encoding.INT8: INT8, Encoding.FP8: FP8, Encoding.INT4: INT4, Encoding.FP4: FP4}
 
 
 class Matrices(NamedTuple):
@@ -34,14 +36,20 @@ class Matrices(NamedTuple):
     Gated ones alternate a panel of the gate with the same panel of the up projection.
     """
 
-    data: Bytes  # [matrices, strips * STRIP_PANELS, inputs, LANES]
+    data: Bytes  # [matrices, strips * STRIP_PANELS, inputs (or pairs of four-bit ones), LANES]
     inputs: int
     outputs: int
     strips: int  # per matrix
     strip_bytes: int
+    step_bytes: int  # of one input in one panel
     storage: int
     gated: bool
     bias: Floats = None  # [matrices * strips * STRIP_PANELS, LANES]
+    # Only quantised matrices have these.
+    scales: Bytes = None  # [matrices, strips * STRIP_PANELS, groups, LANES]
+    scale_strip_bytes: int = 0
+    scale_storage: int = FP32
+    group: int = 0
 
 
 class Mlps(NamedTuple):
@@ -56,26 +64,49 @@ class LatentUp(NamedTuple):
     latent_to_value: Matrices
 
 
-def new_matrices(launcher: Launcher, count: int, like: Tensor, gated: bool = False) -> Matrices:
-    """Room for `count` matrices, of the shape and dtype of `like`."""
-    (outputs, inputs), dtype = like.shape, like.dtype
+def new_matrices(launcher: Launcher, count: int, like: Weight, gated: bool = False) -> Matrices:
+    """Room for `count` matrices, shaped and stored as `like` is."""
+    outputs, inputs = like.shape
     strips = -(-outputs // (STRIP_WIDTH // 2 if gated else STRIP_WIDTH))
-    data = launcher.zeros_for_weights(count, strips * STRIP_PANELS, inputs, LANES, dtype=dtype)
-    strip_bytes = inputs * STRIP_WIDTH * dtype.itemsize
-    return Matrices(data, inputs, outputs, strips, strip_bytes, _STORAGE[dtype], gated)
+
+    def room(stored: Tensor) -> tuple[Tensor, int]:
+        shape = count, strips * STRIP_PANELS, stored.shape[1], LANES
+        strip_bytes = stored.shape[1] * STRIP_WIDTH * stored.itemsize
+        return launcher.zeros_for_weights(*shape, dtype=stored.dtype), strip_bytes
+
+    def matrices(stored: Tensor, storage: int) -> Matrices:
+        (data, strip_bytes), step_bytes = room(stored), LANES * BITS[storage] // 8
+        return Matrices(data, inputs, outputs, strips, strip_bytes, step_bytes, storage, gated)
+
+    if isinstance(like, Tensor):
+        return matrices(like, _STORAGE[like.dtype])
+    scales, strip_bytes = room(like.scales)
+    return matrices(like.codes, _CODED_STORAGE[like.encoding])._replace(
+        scales=scales,
+        scale_strip_bytes=strip_bytes,
+        scale_storage=_STORAGE[scales.dtype],
+        group=like.group,
+    )
 
 
-def fill_matrix(launcher: Launcher, matrices: Matrices, index: int, *parts: Tensor) -> None:
+def fill_matrix(launcher: Launcher, matrices: Matrices, index: int, *parts: Weight) -> None:
     """`parts` is one weight, or a gate and its up projection."""
     for offset, weight in enumerate(parts):
         assert weight.shape == (matrices.outputs, matrices.inputs)
-        assert matrices.data.dtype in (weight.dtype, torch.float32)
-        panels = matrices.data[index, offset :: len(parts)]
-        source = weight.to(panels.dtype).contiguous()
-        kernel = pack_floats if matrices.storage == FP32 else pack_halves
-        grid = Grid(-(-matrices.outputs // LANES))
-        target = panels, panels.stride(0), matrices.storage
-        launcher.launch(kernel, grid, source, *weight.shape, *target)
+        place = index, slice(offset, None, len(parts))
+        if isinstance(weight, Quantized):
+            _fill_panels(launcher, matrices.data[place], weight.codes, matrices.storage)
+            _fill_panels(launcher, matrices.scales[place], weight.scales, matrices.scale_storage)
+        else:
+            _fill_panels(launcher, matrices.data[place], weight, matrices.storage)
+
+
+def _fill_panels(launcher: Launcher, panels: Tensor, stored: Tensor, storage: int) -> None:
+    assert panels.dtype in (stored.dtype, torch.float32)
+    source = stored.to(panels.dtype).contiguous()
+    kernel = {1: pack_bytes, 2: pack_halves, 4: pack_floats}[panels.itemsize]
+    grid = Grid(-(-len(source) // LANES))
+    launcher.launch(kernel, grid, source, *source.shape, panels, panels.stride(0), storage)
 
 
 def with_bias(launcher: Launcher, matrix: Matrices, *parts: Tensor) -> Matrices:
@@ -87,7 +118,7 @@ def with_bias(launcher: Launcher, matrix: Matrices, *parts: Tensor) -> Matrices:
     return matrix._replace(bias=bias)
 
 
-def pack_matrices(launcher: Launcher, weights: Sequence[Tensor]) -> Matrices:
+def pack_matrices(launcher: Launcher, weights: Sequence[Weight]) -> Matrices:
     matrices = new_matrices(launcher, len(weights), weights[0])
     for index, weight in enumerate(weights):
         fill_matrix(launcher, matrices, index, weight)
@@ -110,6 +141,13 @@ def _pack_panel(
             column = target + _stored_lane(lane, storage)
             for k in range(start, min(start + 64, inputs)):
                 column[k * LANES] = source[k]
+
+
+@Kernel
+def pack_bytes(
+    panel: int, weight: Bytes, outputs: int, inputs: int, panels: Bytes, stride: int, storage: int
+) -> None:
+    _pack_panel(panel, weight, outputs, inputs, panels + panel * stride, storage)
 
 
 @Kernel

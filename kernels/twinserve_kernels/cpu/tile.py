@@ -4,8 +4,9 @@ A tile multiplies a few rows by one or more panels. A panel is [depth, LANES]: 1
 right-hand matrix. In bf16 a panel's columns are stored in the order 0, 8, 1, 9, ..., so that a
 shift and a mask widen them to fp32.
 
-Each output is a single running sum over the depth, in order. Its bits therefore depend neither on
-the shape of the tile nor on the other rows in it.
+Each output is a single running sum over the depth, in order, or for quantised panels a running sum
+of such sums, one for each group, times their scales. Its bits therefore depend neither on the shape
+of the tile nor on the other rows in it.
 """
 # mypy: allow-untyped-defs
 
@@ -16,23 +17,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from twinserve_kernels.cpu.decoders import BITS, FLOAT_LANES, FP32, PLAIN, SHORTFALL, emit_decode
 from twinserve_kernels.cpu.kernel import compiled
-from twinserve_kernels.cpu.pointers import CACHE_LINE, F32, I8, I32, I64, emit_prefetch
-from twinserve_kernels.cpu.simd import (
-    LANES,
-    constant_lanes,
-    emit_fma,
-    emit_load,
-    emit_splat,
-    emit_store,
-    emit_widen_fp16,
-)
+from twinserve_kernels.cpu.pointers import CACHE_LINE, I8, I64, emit_prefetch
+from twinserve_kernels.cpu.simd import LANES, emit_fma, emit_load, emit_splat, emit_store
 from twinserve_kernels.cpu.target import CPU_FEATURES
+from twinserve_kernels.quantized import INPUTS_MULTIPLE
 
 TILE_ROWS = 6
-
-FP32, BF16, FP16 = range(3)
-"""How a panel's numbers are stored."""
 
 # Vectors of sums that fit in registers beside the weights of several panels.
 _ACCUMULATORS = 24 if "+avx512f" in CPU_FEATURES else 4
@@ -54,7 +46,12 @@ class Tile:
         or the same with `rows[k][first + r]` if transposed. `rows` is a list of pointers.
         Meanwhile it prefetches from `ahead`, moving on `ahead_step` bytes for each k, and likewise
         a panel's size further on for each further panel.
+
+        Quantised panels take a last argument, `(scales, their storage, group)`. The scales are
+        panels too, [p, groups, LANES].
         """
+        if self.storage not in PLAIN:
+            return self._build_quantized()
 
         @intrinsic
         def emit_tile(_, rows, first, count, depth, panels, out, ahead, ahead_step):
@@ -65,6 +62,19 @@ class Tile:
         @compiled
         def multiply(rows, first, count, depth, panels, out, ahead, ahead_step):
             emit_tile(rows, first, count, depth, panels, out, ahead, ahead_step)
+
+        return multiply
+
+    def _build_quantized(self):
+        @intrinsic
+        def emit_tile(_, rows, first, count, depth, panels, out, ahead, ahead_step, scaling):
+            index = types.int64
+            signature = types.void(rows, index, index, index, panels, out, ahead, index, scaling)
+            return signature, lambda _, builder, __, args: self._emit(builder, *args)
+
+        @compiled
+        def multiply(rows, first, count, depth, panels, out, ahead, ahead_step, scaling):
+            emit_tile(rows, first, count, depth, panels, out, ahead, ahead_step, scaling)
 
         return multiply
 
@@ -83,19 +93,24 @@ class Tile:
                 indices = [builder.add(first, I64(r)) for r in range(height)]
                 self._emit_block(builder, rows, indices, columns, *operands)
 
-    def _emit_block(self, builder, rows, indices, columns, depth, panels, out, ahead, ahead_step):
+    def _emit_block(
+        self, builder, rows, indices, columns, depth, panels, out, ahead, ahead_step, scaling=None
+    ):
         def at(pointer, index, scale=1):
             return builder.gep(pointer, [builder.mul(index, I64(scale))])
 
-        step_bytes = LANES * (4 if self.storage == FP32 else 2)
+        step_bytes = LANES * BITS[self.storage] // 8
         offsets = [builder.mul(column, builder.mul(depth, I64(step_bytes))) for column in columns]
         panels, ahead = (builder.bitcast(p, I8.as_pointer()) for p in (panels, ahead))
         row_starts = [] if self.transposed else [builder.load(at(rows, r)) for r in indices]
-        zeros = ir.VectorType(F32, LANES)(None)
+        zeros = FLOAT_LANES(None)
         sums = [[cgutils.alloca_once_value(builder, zeros) for _ in columns] for _ in indices]
 
-        def accumulate(k):
-            weights = [self._load(builder, at(at(panels, o), k, step_bytes)) for o in offsets]
+        def accumulate(k, odd=False):
+            # Four-bit codes share their bytes with those of the step before.
+            stored = builder.sub(k, I64(1)) if odd and BITS[self.storage] == 4 else k
+            addresses = [at(at(panels, offset), stored, step_bytes) for offset in offsets]
+            weights = [emit_decode(builder, self.storage, address, odd) for address in addresses]
             if self.transposed:
                 line = at(builder.load(at(rows, k)), indices[0])
                 factors = [at(line, I64(r)) for r in range(len(indices))]
@@ -106,38 +121,65 @@ class Tile:
                 for weight, total in zip(weights, row_sums, strict=True):
                     builder.store(emit_fma(builder, x, weight, builder.load(total)), total)
 
-        # A turn of the loop takes one cache line of each panel: one step in fp32, otherwise two.
-        steps = CACHE_LINE // step_bytes
-        with cgutils.for_range(builder, builder.udiv(depth, I64(steps))) as loop:
-            k = builder.mul(loop.index, I64(steps))
-            for offset in offsets:
-                emit_prefetch(builder, at(at(ahead, offset), builder.mul(k, ahead_step)))
-            for step in range(steps):
-                accumulate(builder.add(k, I64(step)))
-            loop_body = builder.block
-        _forbid_unrolling(loop_body.terminator)
-        if steps == 2:
-            with builder.if_then(builder.trunc(depth, ir.IntType(1))):
-                accumulate(builder.sub(depth, I64(1)))
+        # A turn of the loop takes one cache line of each panel, or half of one in four bits.
+        steps = min(CACHE_LINE // step_bytes, INPUTS_MULTIPLE)
 
-        for r, row_sums in enumerate(sums):
-            for column, total in zip(columns, row_sums, strict=True):
-                target = at(out, builder.add(column, I64(r * self.panels)), LANES)
+        def accumulate_turns(start, length):
+            with cgutils.for_range(builder, builder.udiv(length, I64(steps))) as loop:
+                k = builder.add(start, builder.mul(loop.index, I64(steps)))
+                for offset in offsets:
+                    emit_prefetch(builder, at(at(ahead, offset), builder.mul(k, ahead_step)))
+                for step in range(steps):
+                    accumulate(builder.add(k, I64(step)), odd=step % 2)
+                loop_body = builder.block
+            _forbid_unrolling(loop_body.terminator)
+
+        # Each sum with its panel and its place in `out`.
+        def results():
+            for r, row_sums in enumerate(sums):
+                for p, (column, total) in enumerate(zip(columns, row_sums, strict=True)):
+                    yield total, p, at(out, builder.add(column, I64(r * self.panels)), LANES)
+
+        if scaling is None:
+            accumulate_turns(I64(0), depth)
+            if steps == 2:
+                with builder.if_then(builder.trunc(depth, ir.IntType(1))):
+                    accumulate(builder.sub(depth, I64(1)))
+            for total, _, target in results():
                 emit_store(builder, target, builder.load(total))
+            return
 
-    def _load(self, builder, address):
-        vector_type = ir.VectorType(F32, LANES)
-        if self.storage == FP32:
-            return emit_load(builder, address, vector_type)
-        if self.storage == FP16:
-            bits = emit_load(builder, address, ir.VectorType(ir.IntType(16), LANES))
-            return emit_widen_fp16(builder, bits)
-        half = LANES // 2
-        pairs = emit_load(builder, address, ir.VectorType(I32, half))
-        low = builder.shl(pairs, constant_lanes([16] * half))
-        high = builder.and_(pairs, constant_lanes([-1 << 16] * half))
-        both = builder.shuffle_vector(low, high, constant_lanes(range(LANES)))
-        return builder.bitcast(both, vector_type)
+        scales, scale_storage, group = cgutils.unpack_tuple(builder, scaling, 3)
+        groups = builder.udiv(builder.add(depth, builder.sub(group, I64(1))), group)
+        is_wide = builder.icmp_signed("==", scale_storage, I64(FP32))
+        scale_bytes = builder.select(is_wide, I64(4 * LANES), I64(2 * LANES))
+        for _, _, target in results():
+            emit_store(builder, target, zeros)
+        with cgutils.for_range(builder, groups) as loop:
+            places = [builder.add(builder.mul(column, groups), loop.index) for column in columns]
+            addresses = [at(scales, builder.mul(place, scale_bytes)) for place in places]
+            for address in addresses:
+                emit_prefetch(builder, address)
+            start = builder.mul(loop.index, group)
+            left = builder.sub(depth, start)
+            is_short = builder.icmp_signed("<", left, group)
+            accumulate_turns(start, builder.select(is_short, left, group))
+            factors = self._emit_scales(builder, addresses, scale_storage)
+            for total, p, target in results():
+                earlier = emit_load(builder, target, FLOAT_LANES)
+                emit_store(
+                    builder, target, emit_fma(builder, builder.load(total), factors[p], earlier)
+                )
+                builder.store(zeros, total)
+
+    def _emit_scales(self, builder, addresses, storage):
+        scales = [cgutils.alloca_once_value(builder, FLOAT_LANES(None)) for _ in addresses]
+        for kind in PLAIN:
+            with builder.if_then(builder.icmp_signed("==", storage, I64(kind))):
+                for address, scale in zip(addresses, scales, strict=True):
+                    builder.store(emit_decode(builder, kind, address), scale)
+        shortfall = FLOAT_LANES([SHORTFALL.get(self.storage, 1.0)] * LANES)
+        return [builder.fmul(builder.load(scale), shortfall) for scale in scales]
 
 
 def _forbid_unrolling(back_edge):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from twinserve_kernels.batch import Batch
-from twinserve_kernels.interface import GatedWeights, Packed
+from twinserve_kernels.interface import GatedBiases, GatedWeights, Packed
 from twinserve_kernels.parameters import (
     GqaParameters,
     KdaParameters,
@@ -17,6 +17,7 @@ from twinserve_kernels.parameters import (
     RouterParameters,
     SamplingRows,
 )
+from twinserve_kernels.quantized import Weight
 from twinserve_kernels.triton import (
     attention,
     dense,
@@ -51,22 +52,23 @@ class TritonKernels:
         self._launch = launcher or Launcher(describe_gpu(device))
         self._graphs = GraphRecorder(device) if device.type == "cuda" else None
 
-    def pack_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack_matrix(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         matrix = pack_matrix(weight, self.device, self.dtype)
-        return matrix if bias is None else replace(matrix, bias=bias.to(matrix.values))
+        return matrix if bias is None else replace(matrix, bias=bias.to(self.device, self.dtype))
 
-    def pack_mlp(self, weights: GatedWeights, biases: GatedWeights | None = None) -> GatedBlocks:
+    def pack_mlp(self, weights: GatedWeights, biases: GatedBiases | None = None) -> GatedBlocks:
         blocks = self.pack_experts(1, lambda _: weights)
         if biases is None:
             return blocks
-        gate, up, down = (bias.to(blocks.down) for bias in biases)
+        gate, up, down = (bias.to(self.device, self.dtype) for bias in biases)
         return replace(blocks, gate_up_bias=torch.stack([gate, up], 1).flatten(), down_bias=down)
 
     def pack_experts(self, count: int, load: Callable[[int], GatedWeights]) -> GatedBlocks:
         return pack_gated(count, load, self.device, self.dtype)
 
     def expert_tensors(self, weights: GatedBlocks) -> tuple[Tensor, ...]:
-        return weights.gate_up, weights.down
+        parts = *weights.gate_up.operands, *weights.down.operands
+        return tuple(part for part in parts if part is not None)
 
     def pack_latent_up(self, key_up: Tensor, value_up: Tensor) -> Packed:
         return attention.pack_latent_up(key_up, value_up, self.device, self.dtype)
@@ -102,6 +104,8 @@ class TritonKernels:
         return norms.add_norm(self._launch, residual, update, scale, norm)
 
     def linear(self, x: Tensor, matrix: Matrix, batch: Batch, out: Tensor | None = None) -> Tensor:
+        if matrix.quantized is not None:
+            return dense.multiply(self._launch, x, matrix.quantized, matrix.bias, out)
         if out is None:
             return torch.nn.functional.linear(x, matrix.values, matrix.bias)
         dense.multiply_unrounded(x, matrix.values, out)

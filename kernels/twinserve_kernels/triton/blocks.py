@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from twinserve_kernels.triton.decoders import codes_per_byte, decode
 from twinserve_kernels.triton.launcher import Gpu
 
 
@@ -25,6 +26,26 @@ def swiglu(projected, limit):
 
 
 @triton.jit
+def select_matrix(
+    values,
+    scales,
+    index,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ENCODING: tl.constexpr,
+    GROUP: tl.constexpr,
+):
+    """Where one matrix of a stack starts, and its scales. A plain one stands in for its own."""
+    if ENCODING:
+        matrix = values + index * OUTPUTS * (DEPTH // codes_per_byte(ENCODING))
+        factors = scales + index * OUTPUTS * ((DEPTH + GROUP - 1) // GROUP)
+    else:
+        matrix = values + index * OUTPUTS * DEPTH
+        factors = matrix
+    return matrix, factors
+
+
+@triton.jit
 def multiply_tile(
     rows,
     live,
@@ -35,10 +56,14 @@ def multiply_tile(
     DEPTH: tl.constexpr,
     SPAN: tl.constexpr,
     STEP: tl.constexpr,
+    scales=None,
+    ENCODING: tl.constexpr = 0,
+    GROUP: tl.constexpr = 0,
 ):
     """The fp32 products of `rows`, a vector of pointers, with matrix[columns] of [OUTPUTS, DEPTH].
 
-    The sums cover SPAN inputs from `first` on. Rows that are not `live` are not read.
+    The sums cover SPAN inputs from `first` on. Rows that are not `live` are not read. With an
+    ENCODING, the matrix holds codes.
     """
     steps = first + tl.arange(0, STEP)
     inputs = rows[:, None] + steps[None, :]
@@ -48,6 +73,20 @@ def multiply_tile(
     for start in range(0, SPAN, STEP):
         inside = (start + steps < DEPTH) | (SPAN % STEP == 0 and DEPTH % SPAN == 0)
         x = tl.load(inputs + start, live[:, None] & inside[None, :], other=0.0)
-        weight = tl.load(weights + start, inside[:, None] & real[None, :], other=0.0)
+        if ENCODING:
+            block = decode(
+                matrix,
+                scales,
+                columns[:, None],
+                real[:, None],
+                first + start,
+                DEPTH,
+                STEP,
+                ENCODING,
+                GROUP,
+            )
+            weight = tl.trans(block.to(x.dtype))
+        else:
+            weight = tl.load(weights + start, inside[:, None] & real[None, :], other=0.0)
         total = tl.dot(x.to(weight.dtype), weight, total, input_precision="ieee")
     return total

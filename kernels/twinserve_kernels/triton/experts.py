@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from twinserve_kernels.triton.blocks import below, multiply_tile, swiglu
+from twinserve_kernels.triton.blocks import below, multiply_tile, select_matrix, swiglu
 from twinserve_kernels.triton.grouping import group_by_expert
 from twinserve_kernels.triton.launcher import Gpu, Launcher
-from twinserve_kernels.triton.weights import GatedBlocks
+from twinserve_kernels.triton.weights import GatedBlocks, Stack
 
 
 class _Tiling(NamedTuple):
@@ -43,20 +43,21 @@ def experts(
     live_rows: Tensor,
 ) -> Tensor:
     (rows, top_k), (count, hidden, width) = expert_ids.shape, blocks.down.shape
-    tile_rows = _tile_rows(triton.next_power_of_2(rows) * top_k / count, x.itemsize)
+    tile_rows = choose_tile_rows(triton.next_power_of_2(rows) * top_k / count, x.itemsize)
     tiles = group_by_expert(launch, expert_ids, live_rows, count, tile_rows)
     table = tiles.experts, tiles.sizes, tiles.pairs
 
     activated = x.new_empty((tiles.pairs.numel(), width))
-    constants = _product_constants(launch.gpu, tile_rows, blocks.gate_up)
+    constants = product_constants(launch.gpu, tile_rows, blocks.gate_up, x.itemsize)
     grid = triton.cdiv(2 * width, constants["COLUMNS"]), len(tiles.sizes)
-    arguments = x, x.stride(0), blocks.gate_up, activated, float(limit)
+    arguments = x, x.stride(0), *blocks.gate_up.operands, activated, float(limit)
     launch(_tiles_up, grid, *table, *arguments, TOP_K=top_k, **constants)
 
     by_pair = x.new_empty((rows * top_k, hidden))
-    constants = _product_constants(launch.gpu, tile_rows, blocks.down)
+    constants = product_constants(launch.gpu, tile_rows, blocks.down, x.itemsize)
     grid = triton.cdiv(hidden, constants["COLUMNS"]), len(tiles.sizes)
-    launch(_tiles_down, grid, *table, activated, blocks.down, expert_weights, by_pair, **constants)
+    operands = activated, *blocks.down.operands, expert_weights, by_pair
+    launch(_tiles_down, grid, *table, *operands, **constants)
 
     out = x.new_empty((rows, hidden))
     block = min(triton.next_power_of_2(hidden), _SUM_BLOCK)
@@ -77,23 +78,25 @@ def experts(
     return out
 
 
-def _tile_rows(rows_per_expert: float, itemsize: int) -> int:
+def choose_tile_rows(rows_per_expert: float, itemsize: int) -> int:
     # True fp32 products use no matrix unit, and larger tiles of them would spill.
     if rows_per_expert <= 8 or itemsize == 4:
         return 16
     return 64 if rows_per_expert <= 64 else 128
 
 
-def _product_constants(gpu: Gpu, tile_rows: int, matrices: Tensor) -> dict[str, int]:
+def product_constants(gpu: Gpu, tile_rows: int, matrices: Stack, itemsize: int) -> dict[str, int]:
     _, outputs, depth = matrices.shape
-    tiling = _LONG_SUM_TILING if tile_rows == 128 and depth >= _LONG_SUM else _TILINGS[tile_rows]
+    # Decoding needs the registers that the largest tile would take.
+    is_long = tile_rows == 128 and depth >= _LONG_SUM and not matrices.encoding
+    tiling = _LONG_SUM_TILING if is_long else _TILINGS[tile_rows]
     fitting_stages = gpu.shared_memory // ((tile_rows + tiling.columns) * tiling.step_bytes)
-    return {
+    return matrices.constants | {
         "OUTPUTS": outputs,
         "DEPTH": depth,
         "ROWS": tile_rows,
         "COLUMNS": tiling.columns,
-        "STEP": tiling.step_bytes // matrices.itemsize,
+        "STEP": tiling.step_bytes // itemsize,
         "num_warps": tiling.warps,
         "num_stages": 2 if gpu.is_amd else min(tiling.stages, fitting_stages),
     }
@@ -117,6 +120,7 @@ def _tiles_up(
     x,
     x_stride,
     gate_up,
+    scales,
     activated,
     limit,
     TOP_K: tl.constexpr,
@@ -125,14 +129,18 @@ def _tiles_up(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    ENCODING: tl.constexpr,
+    GROUP: tl.constexpr,
 ):
     expert, size, places, live, pairs = _read_tile(tile_experts, tile_sizes, tile_pairs, ROWS)
     if size == 0:
         return
     rows = x + (pairs // TOP_K).to(tl.int64) * x_stride
-    matrix = gate_up + expert * OUTPUTS * DEPTH
+    matrix, factors = select_matrix(gate_up, scales, expert, OUTPUTS, DEPTH, ENCODING, GROUP)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    projected = multiply_tile(rows, live, matrix, columns, 0, OUTPUTS, DEPTH, DEPTH, STEP)
+    projected = multiply_tile(
+        rows, live, matrix, columns, 0, OUTPUTS, DEPTH, DEPTH, STEP, factors, ENCODING, GROUP
+    )
     WIDTH: tl.constexpr = OUTPUTS // 2
     channels = tl.program_id(0) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
     mask = live[:, None] & below(channels, WIDTH)
@@ -146,6 +154,7 @@ def _tiles_down(
     tile_pairs,
     activated,
     down,
+    scales,
     expert_weights,
     by_pair,
     OUTPUTS: tl.constexpr,
@@ -153,15 +162,19 @@ def _tiles_down(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    ENCODING: tl.constexpr,
+    GROUP: tl.constexpr,
 ):
     expert, size, places, live, pairs = _read_tile(tile_experts, tile_sizes, tile_pairs, ROWS)
     if size == 0:
         return
     shares = tl.load(expert_weights + pairs)
     rows = activated + places * DEPTH
-    matrix = down + expert * OUTPUTS * DEPTH
+    matrix, factors = select_matrix(down, scales, expert, OUTPUTS, DEPTH, ENCODING, GROUP)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    total = multiply_tile(rows, live, matrix, columns, 0, OUTPUTS, DEPTH, DEPTH, STEP)
+    total = multiply_tile(
+        rows, live, matrix, columns, 0, OUTPUTS, DEPTH, DEPTH, STEP, factors, ENCODING, GROUP
+    )
     cells = pairs[:, None].to(tl.int64) * OUTPUTS + columns[None, :]
     mask = live[:, None] & below(columns, OUTPUTS)[None, :]
     tl.store(by_pair + cells, total * shares[:, None], mask)

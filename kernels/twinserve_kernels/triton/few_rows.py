@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from twinserve_kernels.triton.blocks import below, register_budget, swiglu
+from twinserve_kernels.triton.decoders import decode
 from twinserve_kernels.triton.launcher import Launcher
 from twinserve_kernels.triton.weights import GatedBlocks
 
@@ -41,15 +42,16 @@ def gated_blocks(
         (rows * top_k, triton.cdiv(2 * width, columns)),
         x,
         x.stride(0),
-        blocks.gate_up,
+        *blocks.gate_up.operands,
         expert_ids,
         live_rows,
         activated,
         float(limit),
         **sizes,
+        **blocks.gate_up.constants,
         COLUMNS=columns,
         STEP=step,
-        **register_budget(launch.gpu, 32 * x.itemsize),
+        **register_budget(launch.gpu, 128 if blocks.gate_up.encoding else 32 * x.itemsize),
     )
 
     out = x.new_empty((rows, hidden))
@@ -59,7 +61,7 @@ def gated_blocks(
         _vectors_down,
         (rows, hidden),
         activated,
-        blocks.down,
+        *blocks.down.operands,
         expert_ids,
         expert_weights,
         live_rows,
@@ -67,6 +69,7 @@ def gated_blocks(
         0 if addend is None else addend.stride(0),
         out,
         **sizes,
+        **blocks.down.constants,
         TOP_BLOCK=top_block,
         STEP=step,
         num_warps=min(triton.cdiv(top_block * step, 1024), 4),
@@ -87,6 +90,7 @@ def _vectors_up(
     x,
     x_stride,
     gate_up,
+    scales,
     expert_ids,
     live_rows,
     activated,
@@ -97,6 +101,8 @@ def _vectors_up(
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    ENCODING: tl.constexpr,
+    GROUP: tl.constexpr,
 ):
     pair = tl.program_id(0)
     expert, wanted = _find_experts(expert_ids, live_rows, pair, EXPERTS, TOP_K)
@@ -109,7 +115,11 @@ def _vectors_up(
     for start in range(0, HIDDEN, STEP):
         steps = start + tl.arange(0, STEP)[None, :]
         inside = below(steps, HIDDEN)
-        weights = tl.load(matrix_rows + steps, real & inside, other=0.0)
+        if ENCODING:
+            rows = expert * 2 * WIDTH + columns
+            weights = decode(gate_up, scales, rows, real, start, HIDDEN, STEP, ENCODING, GROUP)
+        else:
+            weights = tl.load(matrix_rows + steps, real & inside, other=0.0)
         inputs = tl.load(x + pair // TOP_K * x_stride + steps, inside, other=0.0)
         total += tl.sum(weights.to(tl.float32) * inputs.to(tl.float32), 1)
     channels = tl.program_id(1) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
@@ -120,6 +130,7 @@ def _vectors_up(
 def _vectors_down(
     activated,
     down,
+    scales,
     expert_ids,
     expert_weights,
     live_rows,
@@ -132,6 +143,8 @@ def _vectors_down(
     WIDTH: tl.constexpr,
     TOP_BLOCK: tl.constexpr,
     STEP: tl.constexpr,
+    ENCODING: tl.constexpr,
+    GROUP: tl.constexpr,
 ):
     """One output of one row, from all of the row's experts."""
     row, column = tl.program_id(0), tl.program_id(1)
@@ -146,7 +159,11 @@ def _vectors_down(
     for start in range(0, WIDTH, STEP):
         steps = start + tl.arange(0, STEP)[None, :]
         inside = wanted & below(steps, WIDTH)
-        weights = tl.load(down + (experts * HIDDEN + column) * WIDTH + steps, inside, other=0.0)
+        rows = experts * HIDDEN + column
+        if ENCODING:
+            weights = decode(down, scales, rows, wanted, start, WIDTH, STEP, ENCODING, GROUP)
+        else:
+            weights = tl.load(down + rows * WIDTH + steps, inside, other=0.0)
         inputs = tl.load(activated + pairs * WIDTH + steps, inside, other=0.0)
         total += tl.sum(weights.to(tl.float32) * inputs.to(tl.float32) * shares)
     tl.store(out + row * HIDDEN + column, total)

@@ -1,0 +1,152 @@
+"""Quantised checkpoints give the logprobs of transformers on their expanded weights."""
+
+import json
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tests.ranks.worlds import run_world, with_engine
+from tests.support.local_engine import LocalEngine
+from tests.support.tiny_models import edit_config, edit_tensors, oracle_logprobs, random_prompt
+from twinserve_cli.plan import plan_tier
+from twinserve_common.errors import StartupError
+from twinserve_common.settings import Parallelism, WorkerSettings
+from twinserve_engine.moe.block import Moe
+from twinserve_kernels.cpu.launcher import Launcher
+
+FORMATS = "fp8", "int4", "mxfp4"
+each_format = pytest.mark.parametrize("form", FORMATS)
+PROMPT = random_prompt(23)
+EXPERT = "model.layers.1.mlp.experts.3.up_proj"
+
+
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory):
+    """By format, the oracle and the folder."""
+    from tests.support.quantized_models import save_quantized
+
+    folders = {form: tmp_path_factory.mktemp(form) for form in FORMATS}
+    return {form: (save_quantized(form, path), path / form) for form, path in folders.items()}
+
+
+def answer(engine):
+    return [(token.token_id, token.logprob) for token in engine.generate(PROMPT, 16)]
+
+
+def assert_matches(oracle, reply):
+    ids, logprobs = map(list, zip(*reply, strict=True))
+    expected = oracle_logprobs(oracle, PROMPT, ids)[range(len(ids)), ids]
+    assert np.abs(expected.numpy() - logprobs).max() < 2e-3
+
+
+def load_and_weigh(folder, **settings):
+    """An engine, and the bytes of its packed matrices."""
+    sizes, allocate = [], Launcher.zeros_for_weights
+
+    def note(*arguments, **keywords):
+        sizes.append((tensor := allocate(*arguments, **keywords)).nbytes)
+        return tensor
+
+    with mock.patch.object(Launcher, "zeros_for_weights", note):
+        return LocalEngine(folder, **settings), sum(sizes)
+
+
+@each_format
+def test_logprobs_match(quantized, form):
+    oracle, folder = quantized[form]
+    assert_matches(oracle, answer(LocalEngine(folder, chunked_prefill_size=16)))
+
+
+@each_format
+def test_weights_stay_packed_and_are_planned_so(form, tmp_path):
+    from tests.support.quantized_models import save_quantized
+
+    # Whole strips, since the padding of the other fixtures' tiny matrices would hide the answer.
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256}
+    save_quantized(form, tmp_path, **sizes)
+    folder = tmp_path / form
+    stored = (folder / "model.safetensors").stat().st_size
+    planned = plan_tier("decode", WorkerSettings(str(folder), device="cpu")).weight_bytes
+    resident = load_and_weigh(folder)[1]
+    assert resident <= 1.15 * stored
+    assert planned == pytest.approx(stored, rel=0.06)
+    assert load_and_weigh(folder, load_format="dummy")[1] == pytest.approx(resident, rel=0.02)
+
+
+def answer_on_two_ranks(folder):
+    """With every matrix divided, and then with experts that move."""
+    divided = with_engine(folder, {}, answer)
+    layout, balanced = {"ep_size": 2, "ep_num_redundant_experts": 2}, {"enable_eplb": True}
+    with mock.patch.object(Moe, "adopt", autospec=True, side_effect=Moe.adopt) as adopt:
+        moved = with_engine(folder, layout, answer, eplb_rebalance_num_iterations=2, **balanced)
+    assert adopt.called
+    return divided, moved
+
+
+def answer_all_on_two_ranks(folders):
+    return [answer_on_two_ranks(folder) for folder in folders]
+
+
+def test_two_ranks_divide_blocks_and_move_experts(quantized):
+    oracles, folders = zip(*quantized.values(), strict=True)
+    for oracle, replies in zip(
+        oracles, run_world(2, answer_all_on_two_ranks, folders), strict=True
+    ):
+        for reply in replies:
+            assert_matches(oracle, reply)
+
+
+def test_a_share_too_small_for_its_scales_is_refused(quantized):
+    settings = WorkerSettings(str(quantized["int4"][1]), parallelism=Parallelism(tp_size=4))
+    with pytest.raises(StartupError, match=r"down_proj.weight is quantised in groups of 32 .* 24"):
+        plan_tier("decode", settings)
+
+
+def without(tensors, name):
+    return {key: tensor for key, tensor in tensors.items() if key != name}
+
+
+@pytest.mark.parametrize(
+    "edit, message",
+    [
+        (lambda t: without(t, f"{EXPERT}.weight_scale_inv"), "is F8_E4M3, and has no scales"),
+        (
+            lambda t: t | {f"{EXPERT}.weight_scale_inv": t[f"{EXPERT}.weight_scale_inv"][:, :1]},
+            r"weight_scale_inv is F32 \[1, 1\], but quantization_config implies .* \[1, 2\]",
+        ),
+        (
+            lambda t: (
+                without(t, f"{EXPERT}.weight_scale_inv")
+                | {f"{EXPERT}.weight": t[f"{EXPERT}.weight"].float()}
+            ),
+            "must be quantised alike",
+        ),
+    ],
+)
+def test_broken_checkpoints_are_refused(quantized, tmp_path, edit, message):
+    folder = shutil.copytree(quantized["fp8"][1], tmp_path / "model")
+    edit_tensors(folder, edit)
+    with pytest.raises(StartupError, match=message):
+        LocalEngine(folder)
+
+
+@pytest.mark.parametrize(
+    "form, old, new, message",
+    [
+        ("fp8", '"fp8"', '"gptq"', "quant_method 'gptq' is not supported"),
+        ("fp8", "[128, 128]", "null", "fp8 without weight_block_size"),
+        ("fp8", '"dynamic"', '"static"', "activation_scheme='static'"),
+        ("int4", '"symmetric": true', '"symmetric": false', "symmetric=False"),
+        ("int4", '"num_bits": 4', '"num_bits": 8', "num_bits=8"),
+        ("int4", '"num_bits"', '"actorder": "group", "num_bits"', "actorder='group'"),
+        ("mxfp4", "mxfp4-pack", "nvfp4-pack", "format 'nvfp4-pack-quantized' is not supported"),
+    ],
+)
+def test_other_formats_are_refused_by_name(quantized, tmp_path, form, old, new, message):
+    folder = shutil.copytree(quantized[form][1], tmp_path / "model")
+    stated = json.dumps(json.loads((folder / "config.json").read_text())["quantization_config"])
+    edit_config(folder, quantization_config=json.loads(stated.replace(old, new)))
+    with pytest.raises(StartupError, match=message):
+        LocalEngine(folder)
