@@ -25,6 +25,7 @@ from twinserve_kernels.parameters import (
     RouterParameters,
     SamplingRows,
 )
+from twinserve_kernels.quantized import Encoding, quantize
 
 STEPS = [
     *("decode:1:128", "decode:4:200", "decode:16:300", "decode:32:100", "decode:1:16000"),
@@ -38,6 +39,21 @@ Stage = Callable[[Tensor, Batch], Tensor]
 @cache
 def weight(*shape: int) -> Tensor:
     return (torch.randn(shape) * shape[-1] ** -0.5).bfloat16()
+
+
+class RoundingKernels(CpuKernels):
+    """Quantises each distinct matrix once, and packs that instead."""
+
+    def __init__(self, threads: int | None, encoding: Encoding) -> None:
+        super().__init__(threads)
+        group = 128 if encoding.per_byte == 1 else 32
+        self._round = cache(lambda matrix: quantize(matrix, encoding, group))
+
+    def pack_matrix(self, weight, bias=None):
+        return super().pack_matrix(self._round(weight), bias)
+
+    def pack_experts(self, count, load):
+        return super().pack_experts(count, lambda index: tuple(map(self._round, load(index))))
 
 
 def gated_weights(hidden: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -102,7 +118,7 @@ def mlp(kernels, hidden: int, width: int) -> Stage:
 
 
 def moe(kernels, hidden: int, count: int, shared: Stage | None = None) -> Stage:
-    gate = kernels.pack_matrix(weight(count, hidden))
+    gate = CpuKernels.pack_matrix(kernels, weight(count, hidden))
     weights = kernels.pack_experts(count, lambda _: gated_weights(hidden, EXPERT_WIDTH))
     router = RouterParameters(TOP_K, True, 1.0, None, 1, 1)
     # Random layers would send every row to the same experts, so the choices are drawn evenly.
@@ -183,11 +199,16 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     parser.add_argument("--seconds", type=float, default=1.5, help="to spend on each figure")
     parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--encoding", choices=[encoding.name.lower() for encoding in Encoding])
     options = parser.parse_intermixed_args()
 
-    kernels = CpuKernels(options.threads)
+    if options.encoding:
+        kernels = RoundingKernels(options.threads, Encoding[options.encoding.upper()])
+    else:
+        kernels = CpuKernels(options.threads)
     vocabulary, hidden, stages = {"granite": granite, "ling": ling}[options.model](kernels)
-    table, layer_norm = kernels.pack_matrix(weight(vocabulary, hidden)), norm(hidden)
+    table, layer_norm = CpuKernels.pack_matrix(kernels, weight(vocabulary, hidden)), norm(hidden)
+    head = kernels.pack_matrix(weight(vocabulary, hidden)) if options.encoding else table
 
     def step(batch: Batch, logits: Tensor, sampling: SamplingRows) -> None:
         residual = kernels.embed(table, 12.0, batch)
@@ -195,7 +216,7 @@ def main() -> None:
         for stage in stages:
             x = kernels.add_norm(residual, stage(x, batch), 0.22, layer_norm, batch)
         if batch.spans is None:
-            kernels.sample(kernels.linear(x, table, batch, out=logits), sampling, batch)
+            kernels.sample(kernels.linear(x, head, batch, out=logits), sampling, batch)
 
     for name in options.steps:
         tier, *sizes = name.split(":")

@@ -18,6 +18,7 @@ from twinserve_engine.boundaries.traffic import Traffic, traffic_per_token
 from twinserve_engine.cache.layout import CacheLayout
 from twinserve_engine.models.config import ModelConfig
 from twinserve_engine.models.families import read_model_config
+from twinserve_engine.models.quantizing import with_quantization
 from twinserve_engine.ranks.topology import Scope, Topology
 from twinserve_prefill import runner as prefill
 
@@ -38,6 +39,7 @@ class TierPlan:
 def plan_tier(role: str, settings: WorkerSettings) -> TierPlan:
     """Refuses the layouts that a worker would."""
     config = read_model_config(fetch_metadata(settings.model, settings.revision))
+    config = with_quantization(config, settings.quantization)
     topology = Topology(settings.parallelism)
     shard = config.shard(topology)
     stack, policy = (prefill if role == "prefill" else decode).declare_boundaries(config, topology)

@@ -74,6 +74,7 @@ class WorkerSettings:
     load_format: str = "auto"
     device: str = "auto"
     dtype: str = "auto"
+    quantization: str = "none"
     context_length: int | None = None
     chunked_prefill_size: int | None = None
     max_running_requests: int | None = None

@@ -22,7 +22,7 @@ from twinserve_engine.models.config import ModelConfig
 from twinserve_engine.models.dummy_weights import DummyWeights
 from twinserve_engine.models.families import read_model_config
 from twinserve_engine.models.model import Model
-from twinserve_engine.models.quantizing import QuantizingSource
+from twinserve_engine.models.quantizing import QuantizingSource, with_quantization
 from twinserve_engine.moe.balancer import ExpertBalancer
 from twinserve_engine.moe.block import MoeConfig
 from twinserve_engine.moe.dispatch import Dispatcher, TorchDispatcher, dispatch_nothing
@@ -68,7 +68,8 @@ def load_model(
     pool gets the memory that they leave.
     """
     folder = fetch_metadata(settings.model, settings.revision)
-    config = read_model_config(folder)
+    stored_config = read_model_config(folder)
+    config = with_quantization(stored_config, settings.quantization)
     topology = Topology(settings.parallelism, settings.rank)
     shard = config.shard(topology)
     choose_reduction(config, topology, ragged=True)
@@ -79,13 +80,13 @@ def load_model(
     checkpoint, shards = None, []
     if settings.load_format != "dummy":
         shards = fetch_weights(settings.model, settings.revision, report)
-        checkpoint = Checkpoint(shards, config, asked_dtype)
+        checkpoint = Checkpoint(shards, stored_config, asked_dtype)
     dtype = asked_dtype or (checkpoint.dtype if checkpoint else _DTYPES.get(config.dtype))
     dtype = dtype or torch.bfloat16
     report("preparing kernels (slow only the first time)")
     device = device or open_device(settings, dtype)
     source: WeightSource = checkpoint or DummyWeights(config, dtype, device.kernels.device)
-    if checkpoint:
+    if checkpoint and config is stored_config:
         weight_bytes = checkpoint.bytes(shard)
     else:
         weight_bytes = config.weight_bytes(shard, dtype.itemsize)
@@ -123,7 +124,8 @@ def load_model(
     balancer = None
     if recorder and settings.enable_eplb:
         balancer = ExpertBalancer(recorder, world, settings.eplb_rebalance_num_iterations)
-    identity = fingerprint(folder, shards, [str(dtype), str(pool.layout.dtype)])
+    dtypes = [str(dtype), str(pool.layout.dtype), settings.quantization]
+    identity = fingerprint(folder, shards, dtypes)
     return LoadedModel(world, device, model, pool, capacity, recorder, balancer, identity, budget)
 
 

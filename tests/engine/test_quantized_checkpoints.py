@@ -1,11 +1,13 @@
 """Quantised checkpoints give the logprobs of transformers on their expanded weights."""
 
+import copy
 import json
 import shutil
 from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from tests.ranks.worlds import run_world, with_engine
 from tests.support.local_engine import LocalEngine
@@ -85,15 +87,17 @@ def answer_on_two_ranks(folder):
     return divided, moved
 
 
-def answer_all_on_two_ranks(folders):
-    return [answer_on_two_ranks(folder) for folder in folders]
+def answer_all_on_two_ranks(folders, plain):
+    rounded = with_engine(plain, {}, answer, quantization="int8")
+    return rounded, [answer_on_two_ranks(folder) for folder in folders]
 
 
 def test_two_ranks_divide_blocks_and_move_experts(quantized):
     oracles, folders = zip(*quantized.values(), strict=True)
-    for oracle, replies in zip(
-        oracles, run_world(2, answer_all_on_two_ranks, folders), strict=True
-    ):
+    plain = folders[1].with_name("expanded")
+    rounded, answers = run_world(2, answer_all_on_two_ranks, folders, plain)
+    np.testing.assert_allclose(rounded, answer(LocalEngine(plain, quantization="int8")), atol=2e-3)
+    for oracle, replies in zip(oracles, answers, strict=True):
         for reply in replies:
             assert_matches(oracle, reply)
 
@@ -102,6 +106,34 @@ def test_a_share_too_small_for_its_scales_is_refused(quantized):
     settings = WorkerSettings(str(quantized["int4"][1]), parallelism=Parallelism(tp_size=4))
     with pytest.raises(StartupError, match=r"down_proj.weight is quantised in groups of 32 .* 24"):
         plan_tier("decode", settings)
+
+
+@pytest.mark.parametrize("flag, largest", [("int8", 127), ("fp8", 448)])
+def test_quantising_at_load_rounds_all_but_the_routers_and_embedding(tiny, flag, largest):
+    model, folder = tiny("granitemoe")
+    oracle = copy.deepcopy(model)
+    oracle.lm_head.weight = torch.nn.Parameter(oracle.lm_head.weight.clone())
+    for name, weight in oracle.state_dict().items():
+        if "_proj" in name or "lm_head" in name:  # Each row is within one group.
+            scale = weight.abs().amax(-1, keepdim=True).clamp(min=1e-30) * (1 / largest)
+            codes = (
+                (weight / scale).round()
+                if flag == "int8"
+                else (weight / scale).to(torch.float8_e4m3fn)
+            )
+            weight.copy_(codes.float() * scale)
+    (engine, size), (plain, plain_size) = (
+        load_and_weigh(folder, quantization=flag),
+        load_and_weigh(folder),
+    )
+    assert_matches(oracle, answer(engine))
+    assert size < 0.35 * plain_size
+    assert engine.loaded.fingerprint != plain.loaded.fingerprint
+
+
+def test_a_checkpoint_is_not_quantised_twice(quantized):
+    with pytest.raises(StartupError, match=r"--quantization int8 cannot apply: .* already"):
+        LocalEngine(quantized["fp8"][1], quantization="int8")
 
 
 def without(tensors, name):

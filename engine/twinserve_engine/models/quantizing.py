@@ -1,11 +1,29 @@
 """Quantises plain weights as they are read."""
 
+from dataclasses import replace
+
 import torch
 
+from twinserve_common.errors import StartupError
 from twinserve_engine.layers.block import WeightSource
-from twinserve_engine.models.config import ModelConfig
-from twinserve_engine.models.quantization import cut_inputs
-from twinserve_kernels.quantized import Weight, dequantize, quantize
+from twinserve_engine.models.config import EMBEDDING, ModelConfig
+from twinserve_engine.models.quantization import Quantization, cut_inputs
+from twinserve_kernels.quantized import Encoding, Weight, dequantize, quantize
+
+_GROUP = 128
+
+
+def with_quantization(config: ModelConfig, flag: str) -> ModelConfig:
+    """The model that is served under `--quantization flag`.
+
+    A tied head becomes a quantised copy: every step reads all of it, but few embeddings.
+    """
+    if flag == "none":
+        return config
+    if config.quantization is not None:
+        raise StartupError(f"--quantization {flag} cannot apply: the model is quantised already")
+    quantization = Quantization(Encoding[flag.upper()], _GROUP)
+    return replace(config, quantization=quantization, tied_embedding=False)
 
 
 class QuantizingSource:
@@ -20,11 +38,12 @@ class QuantizingSource:
 
     def read(self, name: str, cut: tuple[slice, ...]) -> Weight:
         quantization, shape = self._quantization, self.shapes[name]
+        stored = name if name in self._plain.shapes else f"{EMBEDDING}.weight"
         if not quantization.covers(name, shape):
-            return self._plain.read(name, cut)
+            return self._plain.read(stored, cut)
         start, stop, _ = cut[1].indices(shape[1])
         whole_groups = slice(start - start % quantization.group, stop + -stop % quantization.group)
-        plain = dequantize(self._plain.read(name, (cut[0], whole_groups))).to(self._device)
+        plain = dequantize(self._plain.read(stored, (cut[0], whole_groups))).to(self._device)
         weight = quantize(plain, quantization.encoding, quantization.group)
         group = quantization.group_in_share(name, shape[1], stop - start)
         return cut_inputs(weight, start - whole_groups.start, stop - whole_groups.start, group)
