@@ -134,7 +134,7 @@ def test_stopping_ends_open_requests_with_an_error(split, caplog):
     assert event["error"]["message"] == call.details() == "the server is shutting down"
     assert call.code() == grpc.StatusCode.UNAVAILABLE
     split.wait_until_idle()
-    assert not [record for record in caplog.records if record.levelname != "WARNING"]
+    assert [record.fields["outcome"] for record in caplog.records] == ["unavailable"] * 2
 
 
 def test_a_gateway_is_silent_and_leaves_torch_and_signals_alone(tmp_path):

@@ -13,6 +13,7 @@ from twinserve.v1.worker_pb2 import RunResponse
 from twinserve_common.telemetry.logs import fields
 from twinserve_common.telemetry.tracing import Tracer
 from twinserve_gateway.errors import (
+    SHUTTING_DOWN,
     InvalidRequestError,
     OverloadedError,
     UnauthenticatedError,
@@ -191,6 +192,8 @@ class Timeline:
         self._totals.whole_seconds.observe(self.last_token_at - self._record.arrived_at)
 
     def fail_over(self, route: Route, suspects: set[Worker], error: str) -> None:
+        if error == SHUTTING_DOWN:  # It is the gateway that leaves.
+            return
         if any(worker.is_draining for worker in suspects):
             reason = "drain"
         elif len(suspects) > 1:
