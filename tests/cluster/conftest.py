@@ -1,3 +1,5 @@
+import base64
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -54,7 +56,14 @@ class PacedCluster(LocalCluster):
 @pytest.fixture(scope="session")
 def new_cluster(tiny, tmp_path_factory):
     require("redis-server")
-    return lambda: PacedCluster(tiny("bailing_hybrid")[1], tmp_path_factory.mktemp("cluster"))
+    model = tmp_path_factory.mktemp("model")
+    shutil.copytree(tiny("bailing_hybrid")[1], model, dirs_exist_ok=True)
+    # A token for each byte, so that replies have text for grammars and stop strings.
+    (model / "tiktoken.model").write_text(
+        "".join(f"{base64.b64encode(bytes([byte])).decode()} {byte}\n" for byte in range(256))
+    )
+    (model / "tokenizer_config.json").write_text("{}")
+    return lambda: PacedCluster(model, tmp_path_factory.mktemp("cluster"))
 
 
 @pytest.fixture(scope="module")

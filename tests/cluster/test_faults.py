@@ -1,6 +1,7 @@
 """One real cluster, in which each test breaks something. Answers are compared bit for bit."""
 
 import json
+import re
 import secrets
 import socket
 import time
@@ -22,7 +23,7 @@ LONG_REPLY = {"prompt": random_prompt(20), "max_tokens": 300, "stream": True}
 
 def uncached(body):
     sampling = {"temperature": 1.2, "top_p": 0.95, "seed": 7, "ignore_eos": True, "logprobs": 2}
-    return body | sampling | {"cache_salt": secrets.token_hex()}
+    return sampling | body | {"cache_salt": secrets.token_hex()}
 
 
 def answer(cluster, body):
@@ -126,6 +127,36 @@ def test_a_request_outlives_a_frozen_worker_which_is_clean_when_it_thaws(cluster
     assert coming.result() == expected
     victim.thaw()
     cluster.restore()
+
+
+def test_a_kill_in_mid_grammar_and_mid_stop_string_changes_no_choice(cluster, threads):
+    def complete(**more):
+        reply = cluster.http.post("/v1/completions", json=uncached(body | more)).json()
+        reply["usage"].pop("prompt_tokens_details")
+        return reply["choices"], reply["usage"]
+
+    prompts = [random_prompt(20, seed, vocab=128) for seed in range(2)]
+    pattern = "[a-z]{4}[0-9A-F]{70}[G-Z]{20}"
+    body = {"prompt": prompts, "n": 2, "echo": True, "max_tokens": 150, "logit_bias": {"65": 1}}
+    body |= {"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.3}
+    body |= {"guided_json": {"type": "string", "pattern": f"^{pattern}$"}, "ignore_eos": False}
+    texts = [choice["text"][-96:] for choice in complete()[0]]
+    assert len(set(texts)) == 4 and all(re.fullmatch(pattern, json.loads(t)) for t in texts)
+    # Each stop string is half matched for most of its reply. Two never end, so the grammar does.
+    stop = [text[3:85] + "?" * (index % 2) for index, text in enumerate(texts)]
+    expected = complete(stop=stop)
+    assert [choice["text"][-3:] for choice in expected[0][::2]] == [t[:3] for t in texts[::2]]
+
+    cluster.pace("decode", 0.2)
+    coming = threads.submit(complete, stop=stop)
+
+    def is_mid_stop(load):
+        return load["pages_in_use"] >= 3 * (load["running"] + load["waiting"]) > 0
+
+    find(cluster, "decode", is_mid_stop).kill()
+    assert not coming.done()
+    cluster.pace("decode", 0)
+    assert coming.result() == expected
 
 
 def test_a_request_outlives_a_cut_between_the_tiers_that_the_gateway_cannot_see(cluster, threads):
