@@ -20,6 +20,9 @@ image:
 # Seconds that a worker may take to download, load and compile.
 startupSeconds: 1800
 
+# json or text
+logFormat: json
+
 gateway:
   replicas: 2
   # Seconds that open requests get when a pod is stopped. A stream dies with its gateway.

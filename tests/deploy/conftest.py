@@ -10,7 +10,7 @@ from tests.deploy.programs import PATIENCE_S
 from tests.support.tiny_models import VOCAB
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def cluster(tiny, tmp_path_factory):
     """The CPU example with a tiny model. `http` calls its gateway."""
     folder = tmp_path_factory.mktemp("pods")
@@ -22,7 +22,11 @@ def cluster(tiny, tmp_path_factory):
         "model": str(model),
         "servedModelName": "tiny",
         "listenAddress": OWN_ADDRESS,
-        "workerOptions": {"max-total-tokens": 16384, "expert-distribution-recorder-mode": "stat"},
+        "workerOptions": {
+            "max-total-tokens": 16384,
+            "max-running-requests": 16,
+            "expert-distribution-recorder-mode": "stat",
+        },
         "gateway": {"autoscaling": {"enabled": True}},
         "prefill": {"autoscaling": {"enabled": True, "minReplicas": 0}},
         "decode": {"autoscaling": {"enabled": True}},

@@ -1,4 +1,4 @@
-# Kimi-Linear-48B, 96 GB in bf16, on 80 GB GPUs: two for each worker.
+# Kimi-Linear-48B, 98 GB in bf16, on 80 GB GPUs: two for each worker.
 # Needs KEDA, the Prometheus Operator, the Gateway API and a ReadWriteMany storage class.
 model: moonshotai/Kimi-Linear-48B-A3B-Instruct
 servedModelName: kimi-linear

@@ -130,6 +130,8 @@ spec:
 - {{ $role }}
 - {{ $.Values.model | quote }}
 - {{ printf "--host=%s" $.Values.listenAddress | quote }}
+- --metrics-port=9400
+- --log-format={{ $.Values.logFormat }}
 - --drain-timeout={{ int (get $.Values $role).drainSeconds }}
 {{- with $.Values.revision }}
 - {{ printf "--revision=%s" . | quote }}

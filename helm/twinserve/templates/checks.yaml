@@ -20,6 +20,7 @@
   "redis" "redis" "api-key" "auth" "admin-key" "auth" "cluster-token" "auth"
   "tls-cert" "ingress or route" "tls-key" "ingress or route"
   "revision" "revision" "served-model-name" "servedModelName" "drain-timeout" "drainSeconds"
+  "log-format" "logFormat"
   "tp-size" "parallelism" "dp-size" "parallelism" "ep-size" "parallelism" }}
 {{- range keys .Values.workerOptions .Values.gateway.options .Values.prefill.options .Values.decode.options }}
 {{- if hasKey $owned . }}
