@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import yaml
 
-from tests.deploy.programs import ROOT, program
+from tests.deploy.programs import ROOT
+from tests.support.programs import require
 
 CHART = ROOT / "helm/twinserve"
 EXAMPLES = {path.stem: path for path in sorted(CHART.glob("examples/*.yaml"))}
@@ -22,7 +23,7 @@ def helm(*arguments, values=None, kubeconfig=os.devnull):
     """Reaches no cluster but that of `kubeconfig`."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("HELM_")}
     done = subprocess.run(
-        [program("helm"), *map(str, arguments), *(["-f", "-"] if values else [])],
+        [require("helm"), *map(str, arguments), *(["-f", "-"] if values else [])],
         input=json.dumps(values),
         capture_output=True,
         text=True,

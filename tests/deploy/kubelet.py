@@ -13,7 +13,8 @@ import httpx
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from tests.deploy.programs import PATIENCE_S, loopback_address, program
+from tests.deploy.programs import PATIENCE_S, loopback_address
+from tests.support.programs import require
 from tests.support.server import wait_until
 
 # Set as `listenAddress`, so that no pod listens beyond loopback.
@@ -96,7 +97,7 @@ class Pod:
         return str(self.mounted(text)) if is_mounted else text
 
     def _environment(self):
-        folders = Path(sys.executable).parent, Path(program("redis-server")).parent
+        folders = Path(sys.executable).parent, Path(require("redis-server")).parent
         image = {
             "PATH": os.pathsep.join(map(str, folders)),
             "PYTHONPATH": os.environ.get("PYTHONPATH", ""),

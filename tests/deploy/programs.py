@@ -1,28 +1,18 @@
 """Finds and runs the programs that these tests need."""
 
-import os
 import random
-import shutil
 import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
-import pytest
 
+from tests.support.programs import require
 from tests.support.server import wait_until
 
 ROOT = Path(__file__).parents[2]
 # For hangs: far above any time that is expected.
 PATIENCE_S = 120
-
-
-def program(name):
-    """From .tools, which .ci/run fills, or else from PATH."""
-    found = shutil.which(name, path=ROOT / ".tools/bin") or shutil.which(name)
-    if found is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
-    return found
 
 
 def loopback_address():
@@ -34,7 +24,7 @@ def loopback_address():
 def running(name, *arguments, log):
     with (
         log.open("w") as output,
-        subprocess.Popen([program(name), *arguments], stdout=output, stderr=output) as process,
+        subprocess.Popen([require(name), *arguments], stdout=output, stderr=output) as process,
     ):
         try:
             process.log = log

@@ -7,7 +7,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from tests.deploy.programs import PATIENCE_S, program
+from tests.deploy.programs import PATIENCE_S
+from tests.support.programs import require
 from tests.support.server import wait_until
 
 CLIENTS = 4
@@ -56,7 +57,7 @@ def test_the_notes_print_a_working_request(cluster):
     (line,) = (line for line in cluster.release.notes.splitlines() if "curl" in line)
     line = line.replace("http://localhost:8000", cluster.pods["gateway"][0].url("http"))
     _, *arguments = shlex.split(line.replace("$KEY", cluster.keys["api-key"]))
-    reply = subprocess.check_output([program("curl"), "-s", "--noproxy", "*", *arguments])
+    reply = subprocess.check_output([require("curl"), "-s", "--noproxy", "*", *arguments])
     assert json.loads(reply)["usage"]["prompt_tokens"] == len(["Once", "upon", "a", "time"])
 
 

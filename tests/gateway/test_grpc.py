@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -126,8 +127,8 @@ def test_the_python_example_works_without_torch(stack, say):
     assert output.count("yes") == 2 and "Scored 4 tokens" in output
 
 
-def test_the_grpcurl_example_works(stack, say):
-    require("grpcurl")
+def test_the_grpcurl_example_works(stack, say, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(require("grpcurl")), prepend=os.pathsep)
     say("yes")
     output = run("sh", "examples/grpcurl.sh", f"127.0.0.1:{stack.gateway.grpc_port}")
     assert SERVICE in output and "SERVING" in output

@@ -1,8 +1,6 @@
 """The status page, in headless Chromium."""
 
-import os
 import re
-import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.gateway import scripted_worker
 from tests.gateway.stack import PATIENCE_S, Stack
 from tests.gateway.vocabularies import SMOLLM, reference
+from tests.support.programs import require
 from tests.telemetry.support import ADMIN_KEY, KEY, MODEL_NAME, SECRET_WORD
 
 MARKUP = "<img src=x onerror=alert(1)><i>text</i>"
@@ -19,8 +18,7 @@ expect.set_options(timeout=1000 * PATIENCE_S)
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (program := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium")
+    program = require("chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
 
