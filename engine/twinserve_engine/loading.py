@@ -173,6 +173,8 @@ def _open_dispatcher(
         device.kernels.dtype,
         capacities=[-(-rows // topology.replica_size) for rows in replica_rows],
         ranks_per_machine=min(topology.size, settings.local_count),
+        device=device.kernels.device,
+        fp8_group=shard.expert_fp8_group,
     )
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 from unittest import mock
 
@@ -9,14 +10,17 @@ import numpy as np
 import pytest
 import torch
 
+from tests.ranks.mori_double import Mori
 from tests.ranks.worlds import run_world, with_engine
 from tests.support.local_engine import LocalEngine
 from tests.support.tiny_models import edit_config, edit_tensors, oracle_logprobs, random_prompt
 from twinserve_cli.plan import plan_tier
 from twinserve_common.errors import StartupError
 from twinserve_common.settings import Parallelism, WorkerSettings
+from twinserve_engine import loading
 from twinserve_engine.moe.block import Moe
 from twinserve_kernels.cpu.launcher import Launcher
+from twinserve_kernels.quantized import Encoding, dequantize, quantize
 
 FORMATS = "fp8", "int4", "mxfp4"
 each_format = pytest.mark.parametrize("form", FORMATS)
@@ -33,8 +37,8 @@ def quantized(tmp_path_factory):
     return {form: (save_quantized(form, path), path / form) for form, path in folders.items()}
 
 
-def answer(engine):
-    return [(token.token_id, token.logprob) for token in engine.generate(PROMPT, 16)]
+def answer(engine, tokens=16):
+    return [(token.token_id, token.logprob) for token in engine.generate(PROMPT, tokens)]
 
 
 def assert_matches(oracle, reply):
@@ -88,18 +92,52 @@ def answer_on_two_ranks(folder):
 
 
 def answer_all_on_two_ranks(folders, plain):
+    with mock.patch.object(loading, "import_mori", lambda _: Mori()), mock.patch.dict(os.environ):
+        sent = with_engine(folders[0], {"moe_a2a_backend": "mori"}, lambda e: answer(e, 2))
     rounded = with_engine(plain, {}, answer, quantization="int8")
-    return rounded, [answer_on_two_ranks(folder) for folder in folders]
+    return {"mori": sent, "int8": rounded} | dict(
+        zip(FORMATS, map(answer_on_two_ranks, folders), strict=True)
+    )
 
 
-def test_two_ranks_divide_blocks_and_move_experts(quantized):
-    oracles, folders = zip(*quantized.values(), strict=True)
-    plain = folders[1].with_name("expanded")
-    rounded, answers = run_world(2, answer_all_on_two_ranks, folders, plain)
-    np.testing.assert_allclose(rounded, answer(LocalEngine(plain, quantization="int8")), atol=2e-3)
-    for oracle, replies in zip(oracles, answers, strict=True):
-        for reply in replies:
-            assert_matches(oracle, reply)
+@pytest.fixture(scope="module")
+def on_two_ranks(quantized):
+    folders = [quantized[form][1] for form in FORMATS]
+    return run_world(2, answer_all_on_two_ranks, folders, folders[1].with_name("expanded"))
+
+
+@each_format
+def test_two_ranks_divide_blocks_and_move_experts(quantized, on_two_ranks, form):
+    for reply in on_two_ranks[form]:
+        assert_matches(quantized[form][0], reply)
+
+
+def test_two_ranks_round_weights_as_one_does(quantized, on_two_ranks):
+    engine = LocalEngine(quantized["int4"][1].with_name("expanded"), quantization="int8")
+    np.testing.assert_allclose(on_two_ranks["int8"], answer(engine), atol=2e-3)
+
+
+def test_mori_sends_fp8_rows_to_fp8_experts(quantized, on_two_ranks):
+    oracle = copy.deepcopy(quantized["fp8"][0])
+    with pytest.raises(AssertionError):
+        assert_matches(oracle, on_two_ranks["mori"])
+    for name, module in oracle.named_modules():
+        if name.endswith(".experts"):
+            module.register_forward_pre_hook(
+                lambda _, given: (dequantize(quantize(given[0], Encoding.FP8, 128)), *given[1:])
+            )
+    assert_matches(oracle, on_two_ranks["mori"])
+
+
+def test_the_plan_counts_fp8_rows_only_for_fp8_experts(quantized):
+    layout = Parallelism(tp_size=2, moe_a2a_backend="mori")
+    fp8, int4 = (
+        plan_tier(
+            "decode", WorkerSettings(str(quantized[form][1]), device="cpu", parallelism=layout)
+        )
+        for form in ("fp8", "int4")
+    )
+    assert int4.traffic.dispatch - fp8.traffic.dispatch == 3 * (160 * 4 - (160 + 2 * 4))
 
 
 def test_a_share_too_small_for_its_scales_is_refused(quantized):

@@ -58,6 +58,19 @@ def test_experts_after_one_has_replaced_another(kernels, encoding, group, scale_
         assert_close(kernels, out, reference.mlp(x, plain[1], 0.4))
 
 
+def test_triton_rounds_rows_to_fp8_as_torch_does(triton_kernels):
+    from twinserve_kernels.triton import fp8_rows
+
+    launch, device = triton_kernels._launch, triton_kernels.device
+    x = torch.randn(4, 1100) * torch.logspace(-5, 0, 10).repeat(110)
+    x[1] = 0
+    codes, scales = fp8_rows.narrow(launch, x.to(device), 128)
+    expected = quantize(x, Encoding.FP8, 128)
+    assert torch.equal(codes.cpu(), expected.codes)
+    out = fp8_rows.widen(launch, codes, scales, 128, inputs.ints(triton_kernels, [3]), x.dtype)
+    torch.testing.assert_close(out[:3].cpu(), dequantize(expected)[:3], atol=0, rtol=1e-6)
+
+
 @each_format
 def test_a_row_on_a_cpu_does_not_depend_on_the_others(cpu_kernels, encoding, group, scale_dtype):
     packed = cpu_kernels.pack_matrix(random_codes(70, 268, encoding, group, scale_dtype))

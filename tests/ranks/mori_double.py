@@ -105,6 +105,8 @@ class EpDispatchCombineOp:
         self._tokens = torch.empty(ranks * most, config.hidden_dim, dtype=config.data_type)
         self._weights = torch.empty(ranks * most, top_k)
         self._indices = torch.empty(ranks * most, top_k, dtype=torch.int32)
+        self._codes = torch.empty_like(self._tokens, dtype=torch.uint8)
+        self._scales = torch.empty(ranks * most, config.scale_dim)
         self._count = torch.zeros(1, dtype=torch.int32)
         self._out = torch.empty_like(self._tokens[:most])
         self._sent_indices = self._sources = None
@@ -126,9 +128,20 @@ class EpDispatchCombineOp:
     ):
         config, rows, held = self.config, len(input), self.config.num_experts_per_rank
         assert self._sent_indices is None, "dispatch and combine must alternate"
-        assert rows <= config.max_num_inp_token_per_rank and scales is None
+        assert rows <= config.max_num_inp_token_per_rank
         assert input.itemsize <= config.max_token_type_size
-        _check(input, (rows, config.hidden_dim), torch.bfloat16, torch.float32)
+        dtypes = torch.bfloat16, torch.float32, torch.float8_e4m3fn
+        _check(input, (rows, config.hidden_dim), *dtypes)
+        # What is sent, where it lands, and what stale rows hold.
+        parts = [(indices, self._indices, config.rank * held), (weights, self._weights, torch.nan)]
+        if input.itemsize == 1:
+            _check(scales, (rows, config.scale_dim), torch.float32)
+            assert config.scale_type_size == scales.itemsize
+            parts += (input.view(torch.uint8), self._codes, 0x7F), (scales, self._scales, torch.nan)
+            tokens, scales = self._codes.view(input.dtype), self._scales
+        else:
+            assert scales is None
+            parts.append((input, tokens := self._tokens, torch.nan))
         _check(weights, (rows, config.num_experts_per_token), torch.float32)
         _check(indices, weights.shape, torch.int32)
         self.dispatches += 1
@@ -137,18 +150,16 @@ class EpDispatchCombineOp:
             assert (indices < held * config.world_size).all()
             padding = 0, 0, 0, config.max_num_inp_token_per_rank - rows
             everyones = [
-                _gather(torch.nn.functional.pad(part, padding, value=-1))
-                for part in (input, weights, indices)
+                _gather(torch.nn.functional.pad(sent, padding, value=-int(sent is indices)))
+                for sent, *_ in parts
             ]
-            wanted = (everyones[2] // held == config.rank).any(1).nonzero().flatten()
+            wanted = (everyones[0] // held == config.rank).any(1).nonzero().flatten()
             self._sources = wanted[torch.randperm(len(wanted), generator=self._random)]
-            buffers = self._tokens, self._weights, self._indices
-            poisons = torch.nan, torch.nan, config.rank * held
-            for buffer, poison, part in zip(buffers, poisons, everyones, strict=True):
+            for (_, buffer, poison), part in zip(parts, everyones, strict=True):
                 buffer.fill_(poison)[: len(wanted)] = part[self._sources]
             self._count += len(wanted)
         self._sent_indices = indices
-        return self._tokens, self._weights, None, self._indices, self._count
+        return tokens, self._weights, scales, self._indices, self._count
 
     def combine(
         self,

@@ -21,6 +21,7 @@ from twinserve_engine.ranks.topology import Topology
 from twinserve_kernels.batch import PAGE_SIZE, Batch, Span
 from twinserve_kernels.parameters import Norm, SamplingRows
 from twinserve_kernels.quantized import Encoding, quantize
+from twinserve_kernels.triton import fp8_rows
 from twinserve_kernels.triton.all_reduce import MOST_ROWS, Peers, all_reduce_add_norm
 from twinserve_kernels.triton.backend import TritonKernels
 
@@ -67,6 +68,8 @@ def typical_steps(launch):
     _quantized_products(launch, Encoding.INT4, 1)
     _quantized_products(launch, Encoding.FP4, 64)
     _quantized_products(launch, Encoding.INT8, 1)
+    codes, scales = fp8_rows.narrow(launch, _floats(64, 7168).bfloat16(), 128)
+    fp8_rows.widen(launch, codes, scales, 128, _ints(1), torch.bfloat16)
 
 
 def _quantized_products(launch, encoding, *row_counts, hidden=7168, width=2048):

@@ -20,6 +20,7 @@ from twinserve_engine.ranks.topology import Topology
 # An int32 id with its fp32 weight or logprob.
 _CHOICE_BYTES = 8
 _LOGIT_BYTES = 4
+_SCALE_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,10 @@ def traffic_per_token(
                 if isinstance(moe := config.stages[stage].block, MoeConfig):
                     is_routed = topology.flags.moe_a2a_backend == "mori"
                     receivers = min(others, moe.top_k) if is_routed else others
-                    dispatch += receivers * (2 * row + moe.top_k * _CHOICE_BYTES)
+                    sent = row
+                    if is_routed and (group := config.expert_fp8_group):
+                        sent = config.hidden_size + _SCALE_BYTES * -(-config.hidden_size // group)
+                    dispatch += receivers * (sent + row + moe.top_k * _CHOICE_BYTES)
     if feeds_head:
         ranks = topology.replica_size
         head = ranks * (ranks - 1) * config.shard(topology).vocab_size * _LOGIT_BYTES

@@ -14,6 +14,7 @@ from twinserve_engine.layers.mlp import MlpConfig
 from twinserve_engine.models.quantization import Quantization
 from twinserve_engine.moe.block import MoeConfig
 from twinserve_engine.ranks.topology import Sharding, Topology
+from twinserve_kernels.quantized import Encoding
 
 AttentionConfig: TypeAlias = GqaConfig | MlaConfig
 MixerConfig: TypeAlias = AttentionConfig | KdaConfig
@@ -94,6 +95,17 @@ class ModelConfig:
         for stage in self.stages:
             shapes |= prefixed(stage.prefix, stage.block.shapes(self.hidden_size))
         return shapes
+
+    @cached_property
+    def expert_fp8_group(self) -> int | None:
+        """How many channels share a scale, if every expert layer is meant to take FP8 rows."""
+        quantization = self.quantization
+        if quantization is None or quantization.encoding is not Encoding.FP8:
+            return None
+        moe = (stage for stage in self.stages if isinstance(stage.block, MoeConfig))
+        names = (f"{stage.prefix}experts.0.up_proj.weight" for stage in moe)
+        is_all = all(quantization.covers(name, self.shapes[name]) for name in names)
+        return quantization.group if is_all else None
 
     @property
     def weight_count(self) -> int:

@@ -19,6 +19,7 @@ from twinserve_engine.ranks.topology import Scope
 
 _MOST_RANKS_PER_MACHINE = 8
 _WAVEFRONT = 64
+_SCALE_BYTES = 4
 _UNIQUE_ID_BYTES = 128
 # For mori's signals and barriers, and the alignment of its buffers.
 _HEAP_SLACK = 256 << 20
@@ -41,9 +42,32 @@ def import_mori(device: str) -> Any:
         ) from error
 
 
+class _Fp8Wire:
+    def __init__(self, group: int, device: torch.device) -> None:
+        # Triton exists only on Linux.
+        from twinserve_kernels.triton import fp8_rows
+        from twinserve_kernels.triton.device import describe_gpu
+        from twinserve_kernels.triton.launcher import Launcher
+
+        self._kernels, self._launch, self._group = fp8_rows, Launcher(describe_gpu(device)), group
+        # mori only copies the bytes, but has a kernel just for the GPU's own kind of e4m3.
+        is_fnuz = self._launch.gpu.arch == "gfx942"
+        self._dtype = torch.float8_e4m3fnuz if is_fnuz else torch.float8_e4m3fn
+
+    def narrow(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        codes, scales = self._kernels.narrow(self._launch, x, self._group)
+        return codes.view(self._dtype), scales
+
+    def widen(self, codes: Tensor, scales: Tensor, live_rows: Tensor, dtype: torch.dtype) -> Tensor:
+        codes = codes.view(torch.uint8)
+        return self._kernels.widen(self._launch, codes, scales, self._group, live_rows, dtype)
+
+
 class MoriDispatcher:
     """One mori op for each of `capacities`, the most rows that one rank may send. All layers
     share them. Making it takes mori's heap, which lies outside torch's allocator.
+
+    With an `fp8_group`, rows go to the experts in FP8, with a scale for so many channels.
     """
 
     def __init__(
@@ -55,14 +79,21 @@ class MoriDispatcher:
         dtype: torch.dtype,
         capacities: Iterable[int],
         ranks_per_machine: int,
+        device: torch.device,
+        fp8_group: int | None,
     ) -> None:
         topology, capacities = communicator.topology, sorted(set(capacities))
         machines = topology.size // ranks_per_machine
         _check(layer, dtype, topology.size, ranks_per_machine)
+        self._wire = _Fp8Wire(fp8_group, device) if fp8_group else None
+        scales = -(-hidden // fp8_group) if fp8_group else 0
 
         # An op has two buffers for the rows of all ranks, and between machines some staging too.
         rows = sum(capacities) * (2 * topology.size + 3 * machines + 2)
-        heap = rows * (hidden * dtype.itemsize + 32 * layer.top_k) + _HEAP_SLACK
+        heap = (
+            rows * (hidden * dtype.itemsize + _SCALE_BYTES * scales + 32 * layer.top_k)
+            + _HEAP_SLACK
+        )
         os.environ.setdefault("MORI_SHMEM_HEAP_SIZE", f"{math.ceil(heap / 2**30)}G")
         _join_heap(mori, communicator)
 
@@ -78,8 +109,8 @@ class MoriDispatcher:
                     rank=topology.rank,
                     world_size=topology.size,
                     hidden_dim=hidden,
-                    scale_dim=0,
-                    scale_type_size=0,
+                    scale_dim=scales,
+                    scale_type_size=_SCALE_BYTES if scales else 0,
                     max_token_type_size=dtype.itemsize,
                     max_num_inp_token_per_rank=capacity,
                     num_experts_per_rank=layer.held,
@@ -107,11 +138,14 @@ class MoriDispatcher:
             is_live = torch.arange(len(x), device=x.device) < rows.batch.live_rows
             ids = torch.where(is_live[:, None], ids, -1)
         # mori reads bare pointers.
-        x, weights, ids = x.contiguous(), weights.contiguous(), ids.contiguous()
-        all_x, all_weights, _, all_ids, arrived = op.dispatch(x, weights, None, ids)
+        sent, scales = self._wire.narrow(x) if self._wire else (x.contiguous(), None)
+        weights, ids = weights.contiguous(), ids.contiguous()
+        all_x, all_weights, all_scales, all_ids, arrived = op.dispatch(sent, weights, scales, ids)
         # Rows from `arrived` on are stale, and kernels leave them out as they do pad rows. They
         # choose their tiles by the number of rows, so they get no more than can have arrived.
         most, batch = sum(rows.rank_counts), replace(rows.batch, live_rows=arrived)
+        if self._wire:
+            all_x = self._wire.widen(all_x[:most], all_scales, arrived, x.dtype)
         results = experts(all_x[:most], all_ids[:most], all_weights[:most], None, batch)
         # This only adds the ranks' results, which the experts have already weighted. The sum is in
         # a buffer that the next layer overwrites.
