@@ -133,7 +133,7 @@ class MoriDispatcher:
     ) -> Tensor:
         # Every rank knows all the counts, so all pick the same op.
         op = self._ops[min(size for size in self._ops if size >= max(rows.rank_counts))]
-        if rows.batch.spans is None and rows.is_real is None:
+        if rows.batch.spans is None:
             # A pad row's ids may be anything, and mori would take them for addresses.
             is_live = torch.arange(len(x), device=x.device) < rows.batch.live_rows
             ids = torch.where(is_live[:, None], ids, -1)
