@@ -120,6 +120,10 @@ def _name(step: steps.Step, tier: TierPlan) -> str:
             return "norm"
         case steps.AddAndNormalize():
             return "add+norm"
+        case steps.StartStreams():
+            return "streams+norm"
+        case steps.MixAndNormalize():
+            return "mix+norm"
         case steps.AllReduce(scope):
             return f"all-reduce({size(scope)})"
         case steps.ReduceAddAndNormalize(scope):

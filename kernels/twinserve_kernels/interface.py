@@ -18,11 +18,14 @@ from torch import Tensor
 from twinserve_kernels.batch import Batch
 from twinserve_kernels.parameters import (
     GqaParameters,
+    IndexParameters,
     KdaParameters,
     MlaParameters,
     Norm,
     RouterParameters,
     SamplingRows,
+    Selection,
+    StreamParameters,
 )
 from twinserve_kernels.quantized import Weight
 
@@ -66,7 +69,7 @@ class Kernels(Protocol):
         """[layers, pages, ...], where `cache[layer]` is what `gqa` and `mla` take.
 
         A token's `width` channels are its key then its value for GQA, and its normalised latent
-        then its rotated key for MLA, which has one head.
+        then its rotated key for MLA, which has one head. Sparse MLA adds its index.
         """
 
     def read_kv(self, cache: Tensor, cache_rows: Tensor) -> Tensor:
@@ -89,6 +92,27 @@ class Kernels(Protocol):
         self, residual: Tensor, update: Tensor, scale: float, norm: Norm, batch: Batch
     ) -> Tensor:
         """Does `residual += scale * update` in place, and returns the norm of the sum."""
+
+    def write_streams(
+        self, streams: Tensor | None, mixing: Tensor | None, update: Tensor, batch: Batch
+    ) -> Tensor:
+        """New streams [T, STREAMS * hidden]: `post * update + comb.T @ streams`.
+
+        `mixing` is what `read_streams` returned. With neither, each stream is a copy of `update`.
+        """
+
+    def read_streams(
+        self,
+        streams: Tensor,
+        layer: tuple[Packed, StreamParameters] | None,
+        norm: Norm,
+        batch: Batch,
+    ) -> tuple[Tensor, Tensor]:
+        """The norm of `pre @ streams`, and the mixing: `post` then `comb`, in fp32.
+
+        `layer` has the projection's matrix. Without one, this is the norm of the streams' mean,
+        and the mixing is undefined.
+        """
 
     def linear(self, x: Tensor, matrix: Packed, batch: Batch, out: Tensor | None = None) -> Tensor:
         """`x @ matrix.T + bias`. An `out` is contiguous and fp32, and takes the unrounded sums."""
@@ -135,6 +159,24 @@ class Kernels(Protocol):
         `qkv` is [T, (heads + 2 * kv_heads) * head_dim], and may be overwritten.
         """
 
+    def select_tokens(
+        self,
+        query: Tensor,
+        head_weights: Tensor,
+        key: Tensor,
+        gate: Tensor,
+        layer: IndexParameters,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Selection:
+        """Appends to the index, and picks the tokens that each row is to attend to.
+
+        `query` is [T, heads * dim], `head_weights` [T, heads], and `key` and `gate` [T, dim].
+        The index is the last 2 * dim channels of each cached token: its key, then its gate. The
+        last token of a group holds the group's key in place of its own, so a token's channels
+        never change after its own step, and travel with the rest of its KV.
+        """
+
     def mla(
         self,
         query: Tensor,
@@ -144,12 +186,13 @@ class Kernels(Protocol):
         layer: MlaParameters,
         cache: Tensor,
         batch: Batch,
+        selection: Selection | None = None,
     ) -> Tensor:
         """Normalises and rotates, appends to the cache, and attends: [T, heads * value_dim].
 
         `query` is [T, heads * (nope_dim + rope_dim)] and `latent` is [T, latent_dim + rope_dim];
         both may be overwritten. Each head's output is multiplied by the sigmoid of `gate`
-        [T, heads].
+        [T, heads]. A row attends to its `selection`, or without one to every token up to itself.
         """
 
     def kda(

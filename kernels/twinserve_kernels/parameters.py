@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 MAX_TOP_LOGPROBS = 20
+STREAMS = 4
+"""How many residual streams a model has, if it has more than one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,52 @@ class MlaParameters:
     # [positions, rope_dim], laid out and paired as for GQA. None leaves the channels unrotated.
     rotary: Tensor | None
     latent_norm: Norm
+
+
+@dataclass(frozen=True, slots=True)
+class IndexParameters:
+    """Sparse attention picks from groups of adjacent tokens, counted from position 0.
+
+    A token's key is layer-normalised. A whole group's key is the mean of its tokens' keys,
+    weighted in each channel by the softmax over the group of gate + `place_bias`. Its score is
+    the sum over heads of `head_weight * relu(query . key)`. Ties go to the earlier group.
+    """
+
+    heads: int
+    dim: int
+    group_size: int
+    kept_groups: int
+    key_norm: Norm
+    key_bias: Tensor  # [dim]
+    place_bias: Tensor  # [group_size, dim]
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """The tokens that each row attends to: its best whole groups, then its unfinished one.
+
+    For n up to `last[row]`, the n-th is at `groups[row, n // size] * size + n % size`.
+    """
+
+    groups: Tensor  # [T, kept_groups + 1] int32
+    last: Tensor  # [T] int32
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class StreamParameters:
+    """How a block reads and writes STREAMS residual streams (hyper-connections).
+
+    The RMS-normalised streams are projected, and `projection * scale + base` is cut into three:
+    `pre = sigmoid(.) + eps` and `post = 2 * sigmoid(.)`, each [STREAMS], and a square `comb`.
+    That takes a softmax along each row, plus eps. Then `rounds` times, its columns are divided by
+    their sums + eps, and between those times so are its rows.
+    """
+
+    scale: Tensor  # [(2 + STREAMS) * STREAMS]
+    base: Tensor  # the same
+    eps: float
+    rounds: int
 
 
 @dataclass(frozen=True, slots=True)

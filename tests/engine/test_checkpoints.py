@@ -101,6 +101,23 @@ def test_kimi_k2_as_on_the_hub(editable):
     assert_matches(model, folder)
 
 
+def test_glm_as_on_the_hub(editable):
+    model, folder = editable("glm5_next")
+    draft = {"model.language_model.layers.4.eh_proj.weight": torch.zeros(72, 144)}
+    edit_tensors(folder, lambda tensors: tensors | draft)
+    saved = json.loads((folder / "config.json").read_text())["text_config"]
+    text = {key: value for key, value in saved.items() if not key.startswith("linear_")}
+    text["layer_types"] = ["linear_attention", "deepseek_sparse_attention"] * 2
+    text["linear_attn_config"] = {"num_heads": 4, "head_dim": 16, "gate_lower_bound": -5.0}
+    edit_config(folder, text_config=text)
+    assert_matches(model, folder)
+    # The comparison is fine enough to see dense attention, or no clamp.
+    for change in {"index_topk": 120}, {"swiglu_limit": 1e9}:
+        edit_config(folder, text_config=text | change)
+        with pytest.raises(AssertionError):
+            assert_matches(model, folder)
+
+
 def test_ling_as_on_the_hub(editable):
     model, folder = editable("bailing_hybrid")
 
@@ -229,6 +246,7 @@ def test_a_truncated_shard_is_refused(editable):
         ("qwen3", {"use_sliding_window": True}, "use_sliding_window"),
         ("granitemoe", {"num_experts_per_tok": 7}, "cannot pick 7 experts"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func='softmax' is not supported"),
+        ("glm5_next", {"text_config": {"indexer_types": ["shared"]}}, "holds 'shared'"),
         ("kimi_k25", {"text_config": {"model_type": "llama"}}, "'llama' is not supported"),
         ("kimi_k25", {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ("kimi_linear", {"attention_bias": True}, "attention_bias=True is not supported"),

@@ -18,7 +18,7 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["kimi_linear", "bailing_hybrid", "qwen3_moe"])
+@pytest.fixture(scope="module", params=["kimi_linear", "bailing_hybrid", "qwen3_moe", "glm5_next"])
 def alone(request, tiny):
     """A folder, and each request's answer when it is served alone and unchunked."""
     _, folder = tiny(request.param)

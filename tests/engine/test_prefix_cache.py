@@ -11,7 +11,7 @@ SALT = b"tenant"
 BASE = random_prompt(100)
 
 
-@pytest.fixture(scope="module", params=["kimi_linear", "qwen3_moe"])
+@pytest.fixture(scope="module", params=["kimi_linear", "qwen3_moe", "glm5_next"])
 def folder(request, tiny):
     return tiny(request.param)[1]
 

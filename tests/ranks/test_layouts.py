@@ -38,6 +38,7 @@ CASES = {
         case(LING, dp=2, a2a="torch", dense=1),
         case("granitemoe", dp=2, ep=2),
         case("kimi_k25", ep=2),
+        case("glm5_next", dense=1),  # The streams narrow to each rank's rows.
         case("llama"),  # Biases, which only one rank may add to a partial sum.
     ],
     4: [
@@ -49,6 +50,7 @@ CASES = {
         case(LING, dp=2, ep=2, reduction="rsv"),
         case(LING, dp=2, a2a="torch", reduction="rs+rsv"),
         case(KIMI, dp=2, a2a="torch", dense=2),
+        case("glm5_next", dp=2, ep=2),  # Where others fold the residual into a partial sum.
         case(LING, dp=4, ep=4, reduction="rsv"),
     ],
 }

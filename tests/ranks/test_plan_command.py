@@ -165,6 +165,7 @@ def test_a_large_model_fits_on_a_screen_with_no_weights_and_no_gpu(tmp_path):
     ("model", "billions", "kv"),
     [
         ("deepseek-r1", 671, "70.27 kB"),
+        ("glm-5.3-flash", 313, "16.90 kB"),
         ("kimi-k2.6", 1026, "70.27 kB"),
     ],
 )

@@ -1,5 +1,7 @@
 """Plans and layouts as pure data, with no process group."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,7 +28,9 @@ def stacks(draw):
     topology = Topology(flags, rank=draw(st.integers(0, size - 1)))
     scopes = draw(st.lists(st.sampled_from(Scope), min_size=1, max_size=7))
     stages = tuple(topology.sharding(scope).scope for scope in scopes)
-    return Stack(stages, topology.attention.scope, feeds_head=draw(st.booleans()))
+    return Stack(
+        stages, topology.attention.scope, draw(st.booleans()), has_streams=draw(st.booleans())
+    )
 
 
 @given(stacks(), st.builds(Policy, st.sampled_from(["ar", "rs", "rsv"]), st.booleans()))
@@ -34,6 +38,8 @@ def stacks(draw):
 def test_every_plan_is_sound_and_none_with_a_step_dropped_or_doubled(stack, policy):
     plan = build_plan(stack, policy)
     check_plan(plan, stack)
+    with pytest.raises(StartupError, match="has_streams"):
+        check_plan(plan, replace(stack, has_streams=not stack.has_streams))
     for index in range(len(plan)):
         for mutant in plan[:index] + plan[index + 1 :], plan[: index + 1] + plan[index:]:
             with pytest.raises(StartupError, match="unsound"):

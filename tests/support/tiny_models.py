@@ -49,6 +49,14 @@ DEEPSEEK = {key: value for key, value in HYBRID.items() if key != "num_local_exp
 }
 # For the families whose text model is one part of a multimodal one.
 VISION = {
+    "glm5_next": {
+        "depth": 1,
+        "hidden_size": 32,
+        "num_heads": 2,
+        "intermediate_size": 8,
+        "out_hidden_size": 8,
+        "projection_intermediate_size": 8,
+    },
     "kimi_k25": {
         "num_hidden_layers": 1,
         "hidden_size": 32,
@@ -78,6 +86,20 @@ FAMILIES = {
     },
     "deepseek_v3": DEEPSEEK,
     "kimi_k25": DEEPSEEK | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+    "glm5_next": {key: value for key, value in DEEPSEEK.items() if key != "rope_parameters"}
+    | {
+        "qk_rope_head_dim": 0,
+        "linear_head_dim": 16,
+        "linear_num_heads": 4,
+        "layer_types": ["linear_attention", "indexed_attention"] * 2,
+        "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
+        # Groups straddle pages. With few heads scores would often tie at 0, where torch may
+        # pick either.
+        "index_kpool": 3,
+        "index_topk": 12,
+        "index_n_heads": 20,
+        "index_head_dim": 12,
+    },
     "granitemoe": GQA
     | {
         "num_local_experts": 6,
@@ -144,6 +166,14 @@ def build(family, **overrides):
             tensor.uniform_(-6, 0)
         elif "conv1d" in name:
             tensor.normal_(0, 0.5)
+        elif name.endswith(("hc.base", "hc.scale", "compress_ape")):
+            tensor.normal_(0, 1)
+        elif name.endswith(("hc.fn", "compress_gate")):
+            tensor.normal_(0, 0.1)
+        elif family == "glm5_next" and name.endswith(
+            ("up_proj", "up_proj.weight", "gate_proj.weight")
+        ):
+            tensor[..., ::7, :] *= 8  # Some channels reach SwiGLU's limit.
     return model
 
 

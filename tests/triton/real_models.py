@@ -52,6 +52,7 @@ def every_step(launch):
         _fuse_all_reduce(launch, config.hidden_size)
     for encoding in Encoding:
         _quantized_products(launch, encoding, 1, 64, 1024, 8192)
+    _what_only_glm_has(launch)
 
 
 def typical_steps(launch):
@@ -70,6 +71,7 @@ def typical_steps(launch):
     _quantized_products(launch, Encoding.INT8, 1)
     codes, scales = fp8_rows.narrow(launch, _floats(64, 7168).bfloat16(), 128)
     fp8_rows.widen(launch, codes, scales, 128, _ints(1), torch.bfloat16)
+    _what_only_glm_has(launch)
 
 
 def _quantized_products(launch, encoding, *row_counts, hidden=7168, width=2048):
@@ -85,6 +87,13 @@ def _quantized_products(launch, encoding, *row_counts, hidden=7168, width=2048):
         batch = Batch(by_row, by_row, by_row, by_row, _ints(1), _ints(1, 1), None)
         kernels.linear(x, matrix, batch)
         kernels.experts(x, experts, _ints(rows, 8), _floats(rows, 8), 10.0, None, batch)
+
+
+def _what_only_glm_has(launch):
+    config = read_config("glm-5.3-flash")
+    (sparse,) = config.kv_layers
+    model = MetaModel(dataclasses.replace(config, stages=(config.stages[sparse],)), launch)
+    model.prefill(Span(65_536, 8192))
 
 
 def _fuse_all_reduce(launch, width, ranks=8):
@@ -148,8 +157,21 @@ class MetaModel:
         batch = Batch(by_row, by_row, by_row, starts, _ints(1), page_table, spans)
         batch = self._kernels.prepare(batch)
         model, residual = self._model, self._model.embed(batch)
+        if model.config.streams:
+            return self._forward_with_streams(residual, batch), batch
         x = self._kernels.norm(residual, model.norms[0], batch)
         for stage, cache in enumerate(self._caches):
             x = model.run_stage(stage, x, Rows(batch, None, [rows]), cache)
             x = self._kernels.add_norm(residual, x, 1.0, model.norms[stage + 1], batch)
         return x, batch
+
+    def _forward_with_streams(self, x, batch):
+        model, streams, mixing = self._model, None, None
+        for stage, reader in enumerate(zip(model.connections, model.norms, strict=True)):
+            if stage:
+                x = model.run_stage(
+                    stage - 1, x, Rows(batch, None, [len(x)]), self._caches[stage - 1]
+                )
+            streams = self._kernels.write_streams(streams, mixing, x, batch)
+            x, mixing = self._kernels.read_streams(streams, *reader, batch)
+        return x

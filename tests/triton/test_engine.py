@@ -28,6 +28,15 @@ SMALL = {
         "expert_swiglu_limit_list": [0, 0.5, 0],
         "share_expert_swiglu_limit_list": [0, 0, 0.5],
     },
+    "glm5_next": {
+        "num_hidden_layers": 2,
+        "linear_num_heads": 1,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "layer_types": ["indexed_attention", "linear_attention"],
+        "mlp_layer_types": ["dense", "dense"],
+        "hc_sinkhorn_iters": 2,
+    },
     "kimi_linear": {
         "num_hidden_layers": 2,
         "linear_num_heads": 2,

@@ -13,11 +13,13 @@ from twinserve_engine.boundaries.steps import (
     FoldResidual,
     KeepResidualRows,
     KeepRows,
+    MixAndNormalize,
     Normalize,
     Plan,
     ReduceAddAndNormalize,
     ReduceScatter,
     SpreadOverWorld,
+    StartStreams,
     Step,
 )
 from twinserve_engine.ranks.topology import Scope
@@ -39,6 +41,7 @@ class _State:
     holds: _Holds
     rows: Scope
     owed: Scope
+    has_streams: bool
     residual: Scope | None = None
     next_stage: int = 0
 
@@ -49,7 +52,10 @@ class _State:
 
 
 def check_plan(plan: Plan, stack: Stack) -> None:
-    state, where = _State(_Holds.STREAM, rows=stack.ends, owed=stack.ends), ""
+    state, where = (
+        _State(_Holds.STREAM, rows=stack.ends, owed=stack.ends, has_streams=stack.has_streams),
+        "",
+    )
     try:
         for index, step in enumerate(plan):
             where = f"step {index}, {step},"
@@ -70,10 +76,12 @@ def _apply(step: Step, state: _State, stack: Stack) -> None:
             state.expect(next_stage=stage, holds=_Holds.INPUT)
             state.expect(rows=stack.stages[stage])
             state.holds, state.owed, state.next_stage = _Holds.UPDATE, state.rows, stage + 1
-        case Normalize(rows, stage):
+        case Normalize(rows, stage) | StartStreams(rows, stage):
+            state.expect(has_streams=isinstance(step, StartStreams))
             state.expect(next_stage=stage, holds=_Holds.STREAM, owed=_COMPLETE, rows=rows)
             state.holds, state.residual = _Holds.INPUT, state.rows
-        case AddAndNormalize(rows, stage):
+        case AddAndNormalize(rows, stage) | MixAndNormalize(rows, stage):
+            state.expect(has_streams=isinstance(step, MixAndNormalize))
             state.expect(next_stage=stage, holds=_Holds.UPDATE, owed=_COMPLETE)
             state.expect(rows=rows, residual=rows)
             state.holds = _Holds.INPUT
@@ -100,6 +108,7 @@ def _apply(step: Step, state: _State, stack: Stack) -> None:
             state.expect(residual=source)
             state.residual = target
         case FoldResidual(rows):
+            state.expect(has_streams=False)
             state.expect(holds=_Holds.UPDATE, rows=Scope.REPLICA, owed=Scope.REPLICA, residual=rows)
             state.holds, state.residual = _Holds.STREAM, None
         case SpreadOverWorld():

@@ -17,10 +17,12 @@ from twinserve_engine.boundaries.steps import (
     FoldResidual,
     KeepResidualRows,
     KeepRows,
+    MixAndNormalize,
     Normalize,
     ReduceAddAndNormalize,
     ReduceScatter,
     SpreadOverWorld,
+    StartStreams,
 )
 from twinserve_engine.layers.block import LayerCache
 from twinserve_engine.models.model import Model
@@ -51,6 +53,8 @@ class Forward:
         """A rank with no rows runs no kernel, but joins every collective that has any."""
         model, ranks = self._model, self._communicator
         x = residual = model.embed(rows.batch)
+        # With residual streams, the weights with which the running block's output will join them.
+        mixing = None
         for step in self._plan:
             match step:
                 case Compute(stage):
@@ -61,6 +65,12 @@ class Forward:
                         x = model.kernels.norm(x, model.norms[stage], rows.of(scope).batch)
                 case AddAndNormalize(scope, stage):
                     x = self._add_and_normalize(residual, x, stage, rows.of(scope).batch)
+                case StartStreams(scope, stage) | MixAndNormalize(scope, stage) if len(x):
+                    kernels, batch = model.kernels, rows.of(scope).batch
+                    streams = None if mixing is None else residual
+                    residual = kernels.write_streams(streams, mixing, x, batch)
+                    reader = model.connections[stage], model.norms[stage]
+                    x, mixing = kernels.read_streams(residual, *reader, batch)
                 case AllReduce(scope):
                     x = ranks.all_reduce(x, scope)
                 case ReduceAddAndNormalize(scope, stage):
@@ -76,7 +86,8 @@ class Forward:
                 case KeepRows(source, target):
                     x = x[rows.span(target, within=source)]
                 case KeepResidualRows(source, target):
-                    residual = residual[rows.span(target, within=source)]
+                    span = rows.span(target, within=source)
+                    residual, mixing = residual[span], None if mixing is None else mixing[span]
                 case FoldResidual(scope):
                     x *= model.config.residual_scale
                     own = residual[rows.span(Scope.RANK, within=scope)]

@@ -34,6 +34,10 @@ def choose_fused_entries(
 
 
 def require_fusable(stack: Stack, policy: Policy) -> None:
+    if stack.has_streams:
+        raise StartupError(
+            "--enable-fused-all-reduce cannot apply: this model mixes several residual streams"
+        )
     if not any(isinstance(step, ReduceAddAndNormalize) for step in build_plan(stack, policy)):
         raise StartupError(
             "--enable-fused-all-reduce cannot apply: in this layout, a tier never all-reduces over "

@@ -14,11 +14,13 @@ from twinserve_engine.boundaries.steps import (
     FoldResidual,
     KeepResidualRows,
     KeepRows,
+    MixAndNormalize,
     Normalize,
     Plan,
     ReduceAddAndNormalize,
     ReduceScatter,
     SpreadOverWorld,
+    StartStreams,
     Step,
 )
 from twinserve_engine.models.config import ModelConfig
@@ -33,6 +35,9 @@ class Stack:
     # What the embedding yields and the output head needs.
     ends: Scope
     feeds_head: bool
+    # Whether the residual is several streams. Their update is no sum, so it can neither be folded
+    # into a partial one nor fused with its reduction.
+    has_streams: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ def declare_stack(config: ModelConfig, topology: Topology, feeds_head: bool) -> 
     if not feeds_head:
         stages = stages[: max([*config.kv_layers, *config.state_layers]) + 1]
     scopes = tuple(stage.sharding(topology).scope for stage in stages)
-    return Stack(scopes, topology.attention.scope, feeds_head)
+    return Stack(scopes, topology.attention.scope, feeds_head, config.streams is not None)
 
 
 def choose_reduction(config: ModelConfig, topology: Topology, ragged: bool) -> str:
@@ -75,6 +80,7 @@ def build_plan(stack: Stack, policy: Policy) -> Plan:
             (partial, needed) == (Scope.REPLICA, Scope.WORLD)
             and policy.gathers_partial_sums
             and residual is not None
+            and not stack.has_streams
         ):
             steps += [FoldResidual(residual), SpreadOverWorld(), AllReduce(needed)]
             steps.append(Normalize(needed, stage))
@@ -84,7 +90,7 @@ def build_plan(stack: Stack, policy: Policy) -> Plan:
             rows = min(partial, needed, stack.ends, Scope.WORLD if residual is None else residual)
             if partial is Scope.WORLD and policy.reduction != "ar":
                 rows = Scope.RANK
-            steps += _finish_sum(stage, partial, rows, residual, policy)
+            steps += _finish_sum(stage, partial, rows, residual, policy, stack.has_streams)
             steps += _gather(rows, needed)
             residual = rows
         if stage < len(stack.stages):
@@ -94,7 +100,12 @@ def build_plan(stack: Stack, policy: Policy) -> Plan:
 
 
 def _finish_sum(
-    stage: int, partial: Scope, rows: Scope, residual: Scope | None, policy: Policy
+    stage: int,
+    partial: Scope,
+    rows: Scope,
+    residual: Scope | None,
+    policy: Policy,
+    has_streams: bool,
 ) -> list[Step]:
     """Leaves x normalised, and both it and the residual on `rows`."""
     steps: list[Step] = []
@@ -105,9 +116,11 @@ def _finish_sum(
     elif partial > rows:
         steps.append(ReduceScatter(partial, partial is Scope.REPLICA or policy.reduction == "rs"))
     elif partial is Scope.REPLICA:
-        if residual is not None:
+        if residual is not None and not has_streams:
             return [*steps, ReduceAddAndNormalize(partial, stage)]
         steps.append(AllReduce(partial))
+    if has_streams:
+        return [*steps, (StartStreams if residual is None else MixAndNormalize)(rows, stage)]
     return [*steps, (Normalize if residual is None else AddAndNormalize)(rows, stage)]
 
 

@@ -30,6 +30,25 @@ class AddAndNormalize:
 
 
 @dataclass(frozen=True)
+class StartStreams:
+    """`Normalize` for several residual streams: each becomes x, then x = norm(a mix of them)."""
+
+    rows: Scope
+    stage: int
+
+
+@dataclass(frozen=True)
+class MixAndNormalize:
+    """streams = a mix of themselves and x, then x = norm(another mix of the streams).
+
+    The weights of both mixes depend on the streams, so the update cannot be done in parts.
+    """
+
+    rows: Scope
+    stage: int
+
+
+@dataclass(frozen=True)
 class AllReduce:
     scope: Scope
 
@@ -87,6 +106,8 @@ Step: TypeAlias = (
     Compute
     | Normalize
     | AddAndNormalize
+    | StartStreams
+    | MixAndNormalize
     | AllReduce
     | ReduceAddAndNormalize
     | ReduceScatter

@@ -6,14 +6,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from twinserve_engine.layers.block import KvShape, LayerCache, Rows, Shapes, Weights
+from twinserve_engine.layers.block import KvShape, LayerCache, Rows, Shapes, Weights, prefixed
+from twinserve_engine.layers.indexer import Indexer, IndexerConfig
 from twinserve_engine.layers.rotary import RotaryConfig
 from twinserve_engine.ranks.topology import Sharding
 from twinserve_kernels.parameters import MlaParameters
 from twinserve_kernels.quantized import Weight, concatenate, map_outputs
-
-# transformers fixes this for both latent norms, whatever the config's rms_norm_eps.
-_LATENT_NORM_EPS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -27,10 +25,15 @@ class MlaConfig:
     scale: float
     rotary: RotaryConfig | None
     output_gate: bool
+    # Of both latent norms. In most families transformers fixes it, whatever rms_norm_eps is.
+    norm_eps: float = 1e-6
+    # Makes attention sparse. It needs a `query_rank`.
+    indexer: IndexerConfig | None = None
 
     @property
     def kv_shape(self) -> KvShape:
-        return KvShape(1, self.latent_dim + self.rope_dim)
+        index_width = 2 * self.indexer.dim if self.indexer else 0
+        return KvShape(1, self.latent_dim + self.rope_dim + index_width)
 
     def shard(self, sharding: Sharding) -> Self:
         """The latent has no head axis, so every rank of a replica keeps the whole KV cache."""
@@ -52,6 +55,8 @@ class MlaConfig:
             shapes["q_b_proj.weight"] = (query_width, self.query_rank)
         if self.output_gate:
             shapes["g_proj.weight"] = (self.heads, hidden)
+        if self.indexer:
+            shapes |= prefixed("indexer.", self.indexer.shapes(hidden))
         return shapes
 
 
@@ -71,11 +76,14 @@ class Mla:
         self._inputs = kernels.pack_matrix(concatenate(inputs))
         self._query_up = None
         if low_rank:
-            norm = weights.norm("q_a_layernorm", _LATENT_NORM_EPS)
+            norm = weights.norm("q_a_layernorm", config.norm_eps)
             self._query_up = norm, kernels.pack_matrix(query)
         up = weights.stack("kv_b_proj").unflatten(0, (config.heads, -1))
         self._latent_up = kernels.pack_latent_up(up[:, : config.nope_dim], up[:, config.nope_dim :])
         self._output = weights.matrix("o_proj")
+        self._indexer = config.indexer and Indexer(
+            config.indexer, weights.under("indexer.", config.indexer, Sharding())
+        )
         self._parameters = MlaParameters(
             heads=config.heads,
             latent_dim=config.latent_dim,
@@ -84,18 +92,22 @@ class Mla:
             value_dim=config.value_dim,
             scale=config.scale,
             rotary=rotary,
-            latent_norm=weights.norm("kv_a_layernorm", _LATENT_NORM_EPS),
+            latent_norm=weights.norm("kv_a_layernorm", config.norm_eps),
         )
 
     def __call__(self, x: Tensor, rows: Rows, cache: LayerCache) -> Tensor:
         kernels, batch = self._kernels, rows.batch
         query, latent, *gates = kernels.linear(x, self._inputs, batch).split(self._input_widths, 1)
+        selection = None
         if self._query_up is not None:
             norm, matrix = self._query_up
-            query = kernels.linear(kernels.norm(query, norm, batch), matrix, batch)
+            query = kernels.norm(query, norm, batch)
+            if self._indexer:
+                selection = self._indexer(x, query, cache[0], batch)
+            query = kernels.linear(query, matrix, batch)
         gate = gates[0] if gates else None
         attended = kernels.mla(
-            query, latent, gate, self._latent_up, self._parameters, cache[0], batch
+            query, latent, gate, self._latent_up, self._parameters, cache[0], batch, selection
         )
         return kernels.linear(attended, self._output, batch)
 

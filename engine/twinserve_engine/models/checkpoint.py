@@ -26,6 +26,8 @@ _RENAMES = (
     (".attention.", ".self_attn."),
     (".self_attn.dense.", ".self_attn.o_proj."),
     (".forget_gate.", "."),
+    (".attn_hc.", ".hc_attn_"),
+    (".ffn_hc.", ".hc_ffn_"),
     (".block_sparse_moe.", ".mlp."),
     (".router.layer.", ".gate."),
     (".router.", ".gate."),

@@ -11,6 +11,7 @@ from twinserve_engine.layers.gqa import GqaConfig
 from twinserve_engine.layers.kda import KdaConfig
 from twinserve_engine.layers.mla import MlaConfig
 from twinserve_engine.layers.mlp import MlpConfig
+from twinserve_engine.layers.streams import StreamsConfig
 from twinserve_engine.models.quantization import Quantization
 from twinserve_engine.moe.block import MoeConfig
 from twinserve_engine.ranks.topology import Sharding, Topology
@@ -32,6 +33,7 @@ class Stage:
     block: MixerConfig | FeedForwardConfig
     prefix: str  # of the block's tensor names
     norm: str
+    connection: str  # the prefix of its tensors for mixing residual streams, if the model has any
 
     def sharding(self, topology: Topology) -> Sharding:
         if isinstance(self.block, MixerConfig):
@@ -48,8 +50,17 @@ def decoder_layers(layers: Iterable[tuple[MixerConfig, FeedForwardConfig]]) -> t
     stages = []
     for index, (mixer, feed_forward) in enumerate(layers):
         layer = f"model.layers.{index}"
-        stages.append(Stage(mixer, f"{layer}.self_attn.", f"{layer}.input_layernorm"))
-        stages.append(Stage(feed_forward, f"{layer}.mlp.", f"{layer}.post_attention_layernorm"))
+        stages.append(
+            Stage(mixer, f"{layer}.self_attn.", f"{layer}.input_layernorm", f"{layer}.hc_attn_")
+        )
+        stages.append(
+            Stage(
+                feed_forward,
+                f"{layer}.mlp.",
+                f"{layer}.post_attention_layernorm",
+                f"{layer}.hc_ffn_",
+            )
+        )
     return tuple(stages)
 
 
@@ -68,6 +79,8 @@ class ModelConfig:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     quantization: Quantization | None = None
+    # Several residual streams, which blocks' outputs are mixed into rather than added to.
+    streams: StreamsConfig | None = None
 
     def shard(self, topology: Topology) -> Self:
         """What one rank holds. The last share of the vocabulary is padded to the others' size."""
@@ -94,6 +107,8 @@ class ModelConfig:
         shapes = dict(self.outer_shapes)
         for stage in self.stages:
             shapes |= prefixed(stage.prefix, stage.block.shapes(self.hidden_size))
+            if self.streams:
+                shapes |= prefixed(stage.connection, self.streams.shapes(self.hidden_size))
         return shapes
 
     @cached_property

@@ -13,6 +13,7 @@ from twinserve_engine.models.quantization_config import read_quantization
 FAMILIES = {
     "bailing_hybrid": hybrid_families.bailing_hybrid,
     "deepseek_v3": hybrid_families.deepseek_v3,
+    "glm5_next": hybrid_families.glm5_next,
     "granitemoe": gqa_families.granitemoe,
     "kimi_k2": hybrid_families.deepseek_v3,
     "kimi_k25": hybrid_families.kimi_k25,

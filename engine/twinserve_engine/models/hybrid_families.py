@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from twinserve_engine.layers.indexer import IndexerConfig
 from twinserve_engine.layers.kda import KdaConfig
 from twinserve_engine.layers.mla import MlaConfig
 from twinserve_engine.layers.mlp import MlpConfig
+from twinserve_engine.layers.streams import StreamsConfig
 from twinserve_engine.models.config import (
     FeedForwardConfig,
     MixerConfig,
@@ -15,6 +17,11 @@ from twinserve_engine.models.config import (
 )
 from twinserve_engine.models.config_file import ConfigFile
 from twinserve_engine.moe.block import MoeConfig
+from twinserve_kernels.parameters import STREAMS
+
+# GLM clamps the gate before SiLU, and the kernels clamp it after. The two differ by a factor of at
+# most sigmoid(limit), which from this limit on is within 5e-5 of 1.
+_LEAST_GLM_LIMIT = 10
 
 
 def deepseek_v3(file: ConfigFile) -> ModelConfig:
@@ -43,14 +50,7 @@ def kimi_linear(file: ConfigFile) -> ModelConfig:
         )
     file.require(mla_use_nope=True, moe_router_activation_func="sigmoid", moe_layer_freq=1)
     eps = file.number("rms_norm_eps", 1e-5)
-    kda = KdaConfig(
-        heads=linear.size("num_heads", file.size("linear_num_heads", 32)),
-        head_dim=linear.size("head_dim", file.size("linear_head_dim", 128)),
-        conv_taps=linear.size("short_conv_kernel_size", file.size("linear_conv_kernel_dim", 4)),
-        low_rank_gates=True,
-        lower_bound=None,
-        norm_eps=eps,
-    )
+    kda = _low_rank_kda(file, default_heads=32, lower_bound=None, norm_eps=eps)
     full_layers = []
     if not file.has("layer_types"):
         full_layers = [number - 1 for number in linear.items("full_attn_layers")]
@@ -86,10 +86,58 @@ def bailing_hybrid(file: ConfigFile) -> ModelConfig:
     return _stack(file, mixers, kda.norm_eps, default_dense_layers=2)
 
 
+def glm5_next(outer: ConfigFile) -> ModelConfig:
+    file = outer.text_model
+    file.require(
+        hc_mult=STREAMS,
+        index_kpool_always_select_tail=True,
+        index_topk_freq=1,
+        index_topk_pattern=None,
+        qk_rope_head_dim=0,
+    )
+    if "shared" in file.items("indexer_types", []):
+        raise ValueError("indexer_types holds 'shared', which is not supported")
+    eps, linear = file.number("rms_norm_eps", 1e-5), file.section("linear_attn_config")
+    linear.require(safe_gate=True)
+    bound = linear.number("gate_lower_bound", file.number("linear_lower_bound", -5))
+    kda = _low_rank_kda(file, default_heads=64, lower_bound=bound, norm_eps=eps)
+    indexer = IndexerConfig(
+        heads=file.size("index_n_heads"),
+        dim=file.size("index_head_dim"),
+        group_size=file.size("index_kpool"),
+        kept_tokens=file.size("index_topk"),
+        query_rank=file.size("q_lora_rank"),
+    )
+    mla = replace(_mla(file, least_rope_dim=0), norm_eps=eps, indexer=indexer)
+    limit = file.number("swiglu_limit", _LEAST_GLM_LIMIT)
+    if limit < _LEAST_GLM_LIMIT:
+        raise ValueError(f"swiglu_limit must be at least {_LEAST_GLM_LIMIT}, not {limit}")
+    mixers = _interleave(file, kda, mla, file.layers[3::4])
+    model = _stack(file, mixers, eps, default_dense_layers=3, limit=limit)
+    streams = StreamsConfig(file.number("hc_eps", 1e-6), file.size("hc_sinkhorn_iters", 20))
+    return replace(model, streams=streams)
+
+
+def _low_rank_kda(
+    file: ConfigFile, default_heads: int, lower_bound: float | None, norm_eps: float
+) -> KdaConfig:
+    linear = file.section("linear_attn_config")
+    return KdaConfig(
+        heads=linear.size("num_heads", file.size("linear_num_heads", default_heads)),
+        head_dim=linear.size("head_dim", file.size("linear_head_dim", 128)),
+        conv_taps=linear.size("short_conv_kernel_size", file.size("linear_conv_kernel_dim", 4)),
+        low_rank_gates=True,
+        lower_bound=lower_bound,
+        norm_eps=norm_eps,
+    )
+
+
 def _interleave(
     file: ConfigFile, kda: KdaConfig, mla: MlaConfig, default_full_layers: Sequence[int]
 ) -> list[MixerConfig]:
     mixers: dict[str, MixerConfig] = {"linear_attention": kda, "full_attention": mla}
+    if mla.indexer:  # The hub's name, and transformers'.
+        mixers |= {"deepseek_sparse_attention": mla, "indexed_attention": mla}
     kinds = file.per_layer(
         "layer_types",
         ["full_attention" if n in default_full_layers else "linear_attention" for n in file.layers],
@@ -100,17 +148,23 @@ def _interleave(
 
 
 def _stack(
-    file: ConfigFile, mixers: Sequence[MixerConfig], norm_eps: float, default_dense_layers: int
+    file: ConfigFile,
+    mixers: Sequence[MixerConfig],
+    norm_eps: float,
+    default_dense_layers: int,
+    limit: float = math.inf,
 ) -> ModelConfig:
-    stages = decoder_layers(zip(mixers, _feed_forwards(file, default_dense_layers), strict=True))
+    feed_forwards = _feed_forwards(file, default_dense_layers, limit)
+    stages = decoder_layers(zip(mixers, feed_forwards, strict=True))
     layers = len(file.layers)
     drafts = range(layers, layers + file.size("num_mtp_layers", 1, minimum=0))
     return replace(file.model(stages, norm_eps), draft_layers=drafts)
 
 
-def _mla(file: ConfigFile) -> MlaConfig:
+def _mla(file: ConfigFile, least_rope_dim: int = 1) -> MlaConfig:
     file.require(attention_bias=False)
-    nope_dim, rope_dim = file.size("qk_nope_head_dim"), file.size("qk_rope_head_dim")
+    nope_dim = file.size("qk_nope_head_dim")
+    rope_dim = file.size("qk_rope_head_dim", minimum=least_rope_dim)
     return MlaConfig(
         heads=file.size("num_attention_heads"),
         query_rank=file.size("q_lora_rank") if file.has("q_lora_rank") else None,
@@ -130,7 +184,9 @@ def _rotated_mla(file: ConfigFile, default_theta: float) -> MlaConfig:
     return replace(mla, rotary=rotary, scale=mla.scale * file.yarn_gain_on_all_channels**2)
 
 
-def _feed_forwards(file: ConfigFile, default_dense_layers: int) -> list[FeedForwardConfig]:
+def _feed_forwards(
+    file: ConfigFile, default_dense_layers: int, default_limit: float
+) -> list[FeedForwardConfig]:
     dense_layers = file.size("first_k_dense_replace", default_dense_layers, minimum=0)
     kinds = file.per_layer(
         "mlp_layer_types", ["dense" if n < dense_layers else "sparse" for n in file.layers]
@@ -141,14 +197,14 @@ def _feed_forwards(file: ConfigFile, default_dense_layers: int) -> list[FeedForw
     width = file.size("moe_intermediate_size")
     shared_width = width * file.size("n_shared_experts", 1, minimum=0)
     return [
-        MlpConfig(file.size("intermediate_size"))
+        MlpConfig(file.size("intermediate_size"), default_limit)
         if kind == "dense"
         else MoeConfig(
             experts=file.size("num_local_experts"),
-            expert=MlpConfig(width, limit or math.inf),
+            expert=MlpConfig(width, limit or default_limit),
             top_k=file.size("num_experts_per_tok"),
             normalize=file.flag("norm_topk_prob", True),
-            shared=MlpConfig(shared_width, shared_limit or math.inf) if shared_width else None,
+            shared=MlpConfig(shared_width, shared_limit or default_limit) if shared_width else None,
             biased_sigmoid=True,
             scale=file.number("routed_scaling_factor"),
             groups=file.size("n_group"),

@@ -13,13 +13,14 @@ from twinserve_engine.layers.kda import Kda, KdaConfig
 from twinserve_engine.layers.mla import Mla, MlaConfig
 from twinserve_engine.layers.mlp import Mlp, MlpConfig
 from twinserve_engine.layers.rotary import RotaryConfig
+from twinserve_engine.layers.streams import read_connection
 from twinserve_engine.models.config import EMBEDDING, FINAL_NORM, HEAD, ModelConfig, Stage
 from twinserve_engine.moe.block import Moe, MoeConfig
 from twinserve_engine.moe.dispatch import Dispatcher
-from twinserve_engine.ranks.topology import Topology
+from twinserve_engine.ranks.topology import Sharding, Topology
 from twinserve_kernels.batch import Batch
 from twinserve_kernels.interface import Kernels, Packed
-from twinserve_kernels.parameters import Norm
+from twinserve_kernels.parameters import Norm, StreamParameters
 from twinserve_kernels.quantized import Weight, map_outputs
 
 
@@ -76,6 +77,11 @@ class Model:
         # One per stage, then the head's, which also carries the scale of the logits.
         self.norms = [outer.norm(stage.norm, config.norm_eps) for stage in config.stages]
         self.norms.append(Norm(final.weight * config.logit_scale, final.eps))
+        # Likewise, with residual streams. The head reads their mean.
+        self.connections: list[tuple[Packed, StreamParameters] | None] = []
+        if streams := config.streams:
+            parts = (outer.under(stage.connection, streams, Sharding()) for stage in config.stages)
+            self.connections = [*(read_connection(streams, part) for part in parts), None]
 
     @property
     def expert_layers(self) -> dict[str, Moe]:

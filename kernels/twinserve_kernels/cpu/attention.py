@@ -14,6 +14,7 @@ from typing import NamedTuple
 from twinserve_kernels.batch import PAGE_SIZE
 from twinserve_kernels.cpu.activations import sigmoid
 from twinserve_kernels.cpu.attention_block import BLOCK, Block, TokenLayout, attend_block, merge
+from twinserve_kernels.cpu.indexer import Selected
 from twinserve_kernels.cpu.kernel import Kernel, compiled, inlined
 from twinserve_kernels.cpu.kv_cache import PagedCache, cached_token
 from twinserve_kernels.cpu.pointers import (
@@ -80,6 +81,20 @@ def _gather(queries: _Queries, attention: Attention, cache: PagedCache, panel: F
             lane[0] = cache.positions[row]
             for channel in range(key_dim):
                 lane[(1 + channel) * LANES] = query[channel] * attention.scale
+
+
+@inlined
+def _scatter(queries: _Queries, total: Floats, value_dim: int, out: Rows) -> None:
+    """Finishes the partial of all tokens, and writes each lane to its row and head."""
+    values = total + 2 * LANES
+    inverse = 1.0 / load(total + LANES)
+    for c in range(value_dim):
+        store(values + c * LANES, load(values + c * LANES) * inverse)
+    for r in range(queries.rows):
+        for h in range(queries.heads):
+            target = out[queries.first_row + r] + (queries.first_head + h) * value_dim
+            for c in range(value_dim):
+                target[c] = values[c * LANES + r * queries.heads + h]
 
 
 @inlined
@@ -165,17 +180,32 @@ def attend(task: int, attention: Attention, cache: PagedCache, partials: Rows, o
                 copy(total, partial, (2 + value_dim) * LANES)
             else:
                 merge(total, partial, value_dim)
-
-        values = total + 2 * LANES
-        inverse = 1.0 / load(total + LANES)
-        for c in range(value_dim):
-            store(values + c * LANES, load(values + c * LANES) * inverse)
-        for r in range(queries.rows):
-            for h in range(queries.heads):
-                target = out[first + r] + (queries.first_head + h) * value_dim
-                for c in range(value_dim):
-                    target[c] = values[c * LANES + r * queries.heads + h]
+        _scatter(queries, total, value_dim, out)
         first = end
+
+
+@Kernel
+def attend_selected(
+    task: int, attention: Attention, cache: PagedCache, selected: Selected, stride: int, out: Rows
+) -> None:
+    """A unit is one row, whose selected tokens are cut into blocks in the order of selection."""
+    layout, queries = attention.layout, _task_queries(task, attention, cache)
+    row, size, partial_size = queries.first_row, selected.size, (2 + layout.value_dim) * LANES
+    panel, tokens = stack_floats((1 + layout.key_dim) * LANES), stack_pointers(BLOCK)
+    total, partial = stack_floats(partial_size), stack_floats(partial_size)
+    _gather(queries, attention, cache, panel)
+    groups, end = selected.groups + row * stride, selected.last[row] + 1
+    for start in range(0, end, BLOCK):
+        for t in range(BLOCK):
+            group, place = divmod(min(start + t, end - 1), size)
+            tokens[t] = cached_token(cache, row, 0, groups[group] * size + place)
+        # No token's place in the selection is past the row's position, so none is masked. A full
+        # vector of queries takes the form of product that needs no two tokens to be adjacent.
+        block = Block(start, min(BLOCK, end - start), tokens, tokens)
+        attend_block(block, layout, LANES, panel, partial if start else total)
+        if start:
+            merge(total, partial, layout.value_dim)
+    _scatter(queries, total, layout.value_dim, out)
 
 
 @Kernel

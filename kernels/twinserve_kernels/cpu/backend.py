@@ -12,6 +12,7 @@ from twinserve_kernels.cpu import (
     attention,
     expert_load,
     experts,
+    indexer,
     kda,
     kv_cache,
     matmul,
@@ -19,6 +20,7 @@ from twinserve_kernels.cpu import (
     packing,
     sampling,
 )
+from twinserve_kernels.cpu import streams as residual_streams
 from twinserve_kernels.cpu.attention_block import TokenLayout
 from twinserve_kernels.cpu.kernel import Kernel
 from twinserve_kernels.cpu.launcher import Grid, Launcher
@@ -27,18 +29,34 @@ from twinserve_kernels.cpu.simd import LANES
 from twinserve_kernels.cpu.target import usable_cores
 from twinserve_kernels.interface import GatedBiases, GatedWeights
 from twinserve_kernels.parameters import (
+    STREAMS,
     GqaParameters,
+    IndexParameters,
     KdaParameters,
     MlaParameters,
     Norm,
     RouterParameters,
     SamplingRows,
+    Selection,
+    StreamParameters,
 )
 from twinserve_kernels.quantized import Weight
 
 KERNELS = tuple(
     value
-    for module in (attention, expert_load, experts, kda, kv_cache, matmul, norms, packing, sampling)
+    for module in (
+        attention,
+        indexer,
+        residual_streams,
+        expert_load,
+        experts,
+        kda,
+        kv_cache,
+        matmul,
+        norms,
+        packing,
+        sampling,
+    )
     for value in vars(module).values()
     if isinstance(value, Kernel)
 )
@@ -131,6 +149,29 @@ class CpuKernels:
         self._launch(norms.add_norm, grid, residual, update, scale, out.shape[1], norm, out)
         return out
 
+    def write_streams(
+        self, streams: Tensor | None, mixing: Tensor | None, update: Tensor, batch: Batch
+    ) -> Tensor:
+        rows, width = update.shape
+        out = self._empty(rows, STREAMS * width)
+        grid = _each_row(out, batch)
+        self._launch(residual_streams.write_streams, grid, streams, mixing, update, width, out)
+        return out
+
+    def read_streams(
+        self,
+        streams: Tensor,
+        layer: tuple[Matrices, StreamParameters] | None,
+        norm: Norm,
+        batch: Batch,
+    ) -> tuple[Tensor, Tensor]:
+        rows, width = len(streams), streams.shape[1] // STREAMS
+        gates = (self._multiply(streams, layer[0], batch), layer[1]) if layer else (None, None)
+        outs = self._empty(rows, width), self._empty(rows, (1 + STREAMS) * STREAMS)
+        grid = _each_row(streams, batch)
+        self._launch(residual_streams.read_streams, grid, streams, width, *gates, norm, *outs)
+        return outs
+
     def linear(
         self, x: Tensor, matrix: Matrices, batch: Batch, out: Tensor | None = None
     ) -> Tensor:
@@ -197,6 +238,24 @@ class CpuKernels:
         layout = TokenLayout(2 * dim, key_dim=dim, value_start=dim, value_dim=dim)
         return self._attend(qkv, layer.heads, layout, layer.scale, paged, batch)
 
+    def select_tokens(
+        self,
+        query: Tensor,
+        head_weights: Tensor,
+        key: Tensor,
+        gate: Tensor,
+        layer: IndexParameters,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Selection:
+        paged, grid = _paged(cache, batch), _each_row(query, batch)
+        groups = self._empty(len(query), layer.kept_groups + 1, dtype=torch.int32)
+        out = Selection(groups, self._empty(len(query), dtype=torch.int32), layer.group_size)
+        self._launch(indexer.append_index, grid, key, gate, layer, paged)
+        self._launch(indexer.pool_groups, grid, layer, paged)
+        self._launch(indexer.select_groups, grid, query, head_weights, layer, paged, out)
+        return out
+
     def mla(
         self,
         query: Tensor,
@@ -206,13 +265,15 @@ class CpuKernels:
         layer: MlaParameters,
         cache: Tensor,
         batch: Batch,
+        selection: Selection | None = None,
     ) -> Tensor:
         paged, grid, heads = _paged(cache, batch), _each_row(query, batch), layer.heads
-        absorbed = self._empty(len(query), heads * paged.width)
+        key_dim = layer.latent_dim + layer.rope_dim
+        absorbed = self._empty(len(query), heads * key_dim)
         self._multiply(query, latent_up.query_to_latent, batch, absorbed)
         self._launch(kv_cache.append_mla, grid, query, latent, layer, paged, absorbed)
-        layout = TokenLayout(paged.width, paged.width, value_start=0, value_dim=layer.latent_dim)
-        mixed = self._attend(absorbed, heads, layout, layer.scale, paged, batch)
+        layout = TokenLayout(paged.width, key_dim, value_start=0, value_dim=layer.latent_dim)
+        mixed = self._attend(absorbed, heads, layout, layer.scale, paged, batch, selection)
         out = self._multiply(mixed, latent_up.latent_to_value, batch)
         if gate is not None:
             self._launch(attention.gate_heads, grid, out, gate, heads, layer.value_dim)
@@ -272,18 +333,23 @@ class CpuKernels:
         scale: float,
         cache: kv_cache.PagedCache,
         batch: Batch,
+        selection: Selection | None = None,
     ) -> Tensor:
         rows, group, decoding = len(queries), heads // cache.heads, batch.spans is None
-        unit_rows = 1 if decoding else max(1, LANES // group)
+        unit_rows = 1 if decoding or selection else max(1, LANES // group)
         units, tasks_per_unit = math.ceil(rows / unit_rows), cache.heads * math.ceil(group / LANES)
         work = attention.Attention(queries, rows, batch.live_rows, unit_rows, group, layout, scale)
-        partials = None
-        if decoding and units * tasks_per_unit < 4 * self.threads:
-            grid = Grid(units, batch.live_rows, tasks_per_unit * attention.STRANDS)
-            partials = self._empty(units * grid.tasks_per_unit, (2 + layout.value_dim) * LANES)
-            self._launch(attention.attend_strands, grid, work, cache, partials)
         out = self._empty(rows, heads * layout.value_dim)
         grid = Grid(units, batch.live_rows, tasks_per_unit)
+        if selection:
+            stride = selection.groups.stride(0)
+            self._launch(attention.attend_selected, grid, work, cache, selection, stride, out)
+            return out
+        partials = None
+        if decoding and units * tasks_per_unit < 4 * self.threads:
+            strands = Grid(units, batch.live_rows, tasks_per_unit * attention.STRANDS)
+            partials = self._empty(units * strands.tasks_per_unit, (2 + layout.value_dim) * LANES)
+            self._launch(attention.attend_strands, strands, work, cache, partials)
         self._launch(attention.attend, grid, work, cache, partials, out)
         return out
 

@@ -94,5 +94,5 @@ def append_mla(
     _rotate(key, rope_dim, layer.rotary, position, token + layer.latent_dim)
     for head in range(layer.heads):
         source = query[row] + head * (layer.nope_dim + rope_dim) + layer.nope_dim
-        target = absorbed[row] + head * cache.width + layer.latent_dim
+        target = absorbed[row] + head * (layer.latent_dim + rope_dim) + layer.latent_dim
         _rotate(source, rope_dim, layer.rotary, position, target)

@@ -3,14 +3,15 @@
 Both append the step's tokens to the cache, and then attend either by rows (decode, and prefill
 of a few tokens) or by tiles. By rows, MLA is absorbed: queries are projected into the latent
 space and outputs out of it, so a key is read once for all heads. That takes 3.4 times the
-arithmetic for each query and key, so by tiles it expands the latents instead.
+arithmetic for each query and key, so by tiles it expands the latents instead. Sparse MLA always
+goes by rows, as each has keys of its own.
 """
 
 import torch
 from torch import Tensor
 
 from twinserve_kernels.batch import Batch
-from twinserve_kernels.parameters import GqaParameters, MlaParameters
+from twinserve_kernels.parameters import GqaParameters, MlaParameters, Selection
 from twinserve_kernels.triton.attention_append import append_gqa, append_mla
 from twinserve_kernels.triton.attention_plan import TileTable, plan_tiles
 from twinserve_kernels.triton.attention_rows import attend_rows
@@ -52,15 +53,18 @@ def mla(
     cache: Tensor,
     batch: Batch,
     tiles: TileTable | None,
+    selection: Selection | None = None,
 ) -> Tensor:
     rope = append_mla(launch, query, latent, layer, cache, batch)
     nope = query.unflatten(1, (layer.heads, -1))[..., : layer.nope_dim]
-    if tiles is not None and tiles.expanded:
+    if tiles is not None and tiles.expanded and selection is None:
         queries = Queries(nope, rope, gate, layer.scale)
         return attend_expanded(launch, queries, latent_up, cache, batch, tiles).flatten(1)
     key_up, value_up = latent_up.split([layer.nope_dim, layer.value_dim], dim=1)
     queries = Queries(_project_heads(nope, key_up), rope, gate, layer.scale)
-    attended = attend_rows(launch, queries, cache, keys_are_values=True, batch=batch)
+    attended = attend_rows(
+        launch, queries, cache, keys_are_values=True, batch=batch, selection=selection
+    )
     return _project_heads(attended, value_up.mT).flatten(1)
 
 

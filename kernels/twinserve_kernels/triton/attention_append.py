@@ -56,6 +56,7 @@ def append_mla(
         LATENT_DIM=layer.latent_dim,
         NOPE_DIM=layer.nope_dim,
         ROPE_DIM=layer.rope_dim,
+        WIDTH=cache.shape[-1],
         num_warps=8,
     )
     return rope
@@ -108,6 +109,7 @@ def _append_mla_kernel(
     query, query_stride, latent, latent_stride, rope_queries, cache, rotary, weight, eps,
     positions, row_slots, live_rows, page_table, table_stride,
     HEADS: tl.constexpr, LATENT_DIM: tl.constexpr, NOPE_DIM: tl.constexpr, ROPE_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):  # fmt: skip
     """The first programs take the latents, the next the rope keys, and the rest the queries."""
     rows, block = tl.load(live_rows), tl.program_id(0)
@@ -115,7 +117,7 @@ def _append_mla_kernel(
     if block < 2 * key_blocks:
         row, head, position, live = _vectors(block % key_blocks, positions, rows, 1)
         line = _lines(row_slots, page_table, table_stride, row, position, live, 1)
-        source, target = latent + row * latent_stride, cache + line * (LATENT_DIM + ROPE_DIM)
+        source, target = latent + row * latent_stride, cache + line * WIDTH
         if block < key_blocks:
             _move(source, target, live, weight, eps, None, position, LATENT_DIM)
         elif ROPE_DIM > 0:

@@ -6,6 +6,7 @@ with the same grid. What program p computes of row r is part p + r: a row's part
 and no two rows share one. A second kernel merges them.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from twinserve_kernels.batch import PAGE_SIZE, Batch
+from twinserve_kernels.parameters import Selection
 from twinserve_kernels.triton.attention_append import BATCH_PARAMETERS, batch_arguments
 from twinserve_kernels.triton.attention_softmax import (
     Queries,
@@ -55,7 +57,12 @@ def _tune(gpu: Gpu, group: int, token_bytes: int, itemsize: int) -> _Tuning:
 
 
 def attend_rows(
-    launch: Launcher, queries: Queries, cache: Tensor, keys_are_values: bool, batch: Batch
+    launch: Launcher,
+    queries: Queries,
+    cache: Tensor,
+    keys_are_values: bool,
+    batch: Batch,
+    selection: Selection | None = None,
 ) -> Tensor:
     """[T, heads, key_dim]. With `keys_are_values` the cache holds latents, then rope keys."""
     rows, heads, dim = queries.main.shape
@@ -68,13 +75,23 @@ def attend_rows(
     resident = launch.gpu.processors * tuning.programs_per_processor
     shares = max(1, min(resident // head_blocks, most_blocks))
 
+    groups, size = None, 0
+    if selection is not None:
+        # A row attends to its selection as it would to a sequence of that length.
+        groups, size, batch = (
+            selection.groups,
+            selection.size,
+            replace(batch, positions=selection.last),
+        )
+
     parts = cache.new_empty((shares + rows, heads, dim))
     log_sums = cache.new_empty((shares + rows, heads), dtype=torch.float32)
     part_ranges = cache.new_empty((rows, 2), dtype=torch.int32)
     launch(
         _attend_rows_kernel,
         (head_blocks, shares),
-        *(*queries.arguments(), cache, parts, log_sums, part_ranges, *batch_arguments(batch)),
+        *(*queries.arguments(), cache, parts, log_sums, part_ranges, groups),
+        *batch_arguments(batch),
         **queries.constants(),
         KV_HEADS=kv_heads,
         WIDTH=width,
@@ -82,6 +99,8 @@ def attend_rows(
         BLOCK_HEADS=tuning.block_heads,
         BLOCK_KEYS=tuning.block_keys,
         STAGES=tuning.stages,
+        SELECTED_GROUPS=0 if groups is None else groups.shape[1],
+        SELECTED_SIZE=size,
         num_warps=tuning.warps,
         num_stages=1,
     )
@@ -100,12 +119,12 @@ def attend_rows(
 
 @triton.jit(do_not_specialize=BATCH_PARAMETERS)
 def _attend_rows_kernel(
-    queries, query_stride, rope_queries, scale, cache, parts, log_sums, part_ranges,
+    queries, query_stride, rope_queries, scale, cache, parts, log_sums, part_ranges, selected,
     positions, row_slots, live_rows, page_table, table_stride,
     HEADS: tl.constexpr, QUERY_HEAD_STRIDE: tl.constexpr, KEY_DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
     KEYS_ARE_VALUES: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, SELECTED_GROUPS: tl.constexpr, SELECTED_SIZE: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
@@ -139,6 +158,7 @@ def _attend_rows_kernel(
             tl.maximum(share_start - row_start, 0) * BLOCK_KEYS, None,
             tl.minimum((share_end - row_start) * BLOCK_KEYS, position + 1),
             KEY_DIM, ROPE_DIM, KEY_DIM, KV_HEADS, WIDTH, WIDTH, KEYS_ARE_VALUES, BLOCK_KEYS, STAGES,
+            None if selected is None else selected + row * SELECTED_GROUPS, SELECTED_SIZE,
         )  # fmt: skip
         part_head = (program + row) * HEADS + head
         store_vectors(parts + part_head * KEY_DIM, output, live, KEY_DIM)

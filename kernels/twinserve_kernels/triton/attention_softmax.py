@@ -71,6 +71,7 @@ def attend(
     KEY_DIM: tl.constexpr, ROPE_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     KV_HEADS: tl.constexpr, KEY_STRIDE: tl.constexpr, ROPE_STRIDE: tl.constexpr,
     KEYS_ARE_VALUES: tl.constexpr, BLOCK_KEYS: tl.constexpr, STAGES: tl.constexpr,
+    selected, SELECTED_SIZE: tl.constexpr,
 ):  # fmt: skip
     """Continues (`output`, `log_sum`) over keys `first` to `end`; a fresh start is (0, -inf).
 
@@ -78,6 +79,7 @@ def attend(
     the whole blocks before `unmasked_end`, if given, which therefore skip the masks.
 
     Key n is line n of `keys`, or with `pages` the cache line of token n. Its value follows it.
+    With `selected`, a row of `Selection.groups`, token n is the n-th of that selection.
     """
     peak = log_sum
     total = tl.full(peak.shape, 1.0, tl.float32)
@@ -88,8 +90,11 @@ def attend(
             # Lines past `end` may hold NaN, which a weight of zero would not remove.
             live = token < end if masked else tl.full([BLOCK_KEYS], True, tl.int1)
             line = token
+            if selected is not None:
+                group = tl.load(selected + token // SELECTED_SIZE, live, other=0)
+                line = group * SELECTED_SIZE + token % SELECTED_SIZE
             if pages is not None:
-                line = cache_line(tl.load(pages + token // PAGE, live, other=0), token, KV_HEADS)
+                line = cache_line(tl.load(pages + line // PAGE, live, other=0), line, KV_HEADS)
 
             key = load_vectors(keys + line * KEY_STRIDE, live, KEY_DIM)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")

@@ -189,6 +189,7 @@ def _attend_tiles_kernel(
         query, rope_query, tile_position + token, scale, output, log_sum,
         keys + kv_head * KEY_HEAD_STRIDE, rope_keys, pages, first, unmasked_end, end,
         KEY_DIM, ROPE_DIM, VALUE_DIM, KV_HEADS, KEY_STRIDE, ROPE_STRIDE, False, BLOCK_KEYS, STAGES,
+        None, 0,
     )  # fmt: skip
 
     if not PAGED and end < context_end:

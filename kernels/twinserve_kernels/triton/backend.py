@@ -11,11 +11,14 @@ from twinserve_kernels.batch import Batch
 from twinserve_kernels.interface import GatedBiases, GatedWeights, Packed
 from twinserve_kernels.parameters import (
     GqaParameters,
+    IndexParameters,
     KdaParameters,
     MlaParameters,
     Norm,
     RouterParameters,
     SamplingRows,
+    Selection,
+    StreamParameters,
 )
 from twinserve_kernels.quantized import Weight
 from twinserve_kernels.triton import (
@@ -24,12 +27,14 @@ from twinserve_kernels.triton import (
     expert_load,
     experts,
     few_rows,
+    indexer,
     kda,
     kv_cache,
     norms,
     routing,
     sampling,
 )
+from twinserve_kernels.triton import streams as residual_streams
 from twinserve_kernels.triton.device import GraphRecorder, describe_gpu, upload
 from twinserve_kernels.triton.launcher import Launcher
 from twinserve_kernels.triton.weights import GatedBlocks, Matrix, pack_gated, pack_matrix
@@ -103,6 +108,25 @@ class TritonKernels:
     ) -> Tensor:
         return norms.add_norm(self._launch, residual, update, scale, norm)
 
+    def write_streams(
+        self, streams: Tensor | None, mixing: Tensor | None, update: Tensor, batch: Batch
+    ) -> Tensor:
+        return residual_streams.write_streams(self._launch, streams, mixing, update)
+
+    def read_streams(
+        self,
+        streams: Tensor,
+        layer: tuple[Matrix, StreamParameters] | None,
+        norm: Norm,
+        batch: Batch,
+    ) -> tuple[Tensor, Tensor]:
+        if layer is None:
+            return residual_streams.read_streams(self._launch, streams, None, None, norm)
+        matrix, parameters = layer
+        projected = parameters.base.new_empty((len(streams), len(parameters.base)))
+        self.linear(streams, matrix, batch, projected)
+        return residual_streams.read_streams(self._launch, streams, projected, parameters, norm)
+
     def linear(self, x: Tensor, matrix: Matrix, batch: Batch, out: Tensor | None = None) -> Tensor:
         if matrix.quantized is not None:
             return dense.multiply(self._launch, x, matrix.quantized, matrix.bias, out)
@@ -147,6 +171,19 @@ class TritonKernels:
     def gqa(self, qkv: Tensor, layer: GqaParameters, cache: Tensor, batch: Batch) -> Tensor:
         return attention.gqa(self._launch, qkv, layer, cache, batch, _tiles(batch))
 
+    def select_tokens(
+        self,
+        query: Tensor,
+        head_weights: Tensor,
+        key: Tensor,
+        gate: Tensor,
+        layer: IndexParameters,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Selection:
+        inputs = query, head_weights, key, gate
+        return indexer.select_tokens(self._launch, *inputs, layer, cache, batch)
+
     def mla(
         self,
         query: Tensor,
@@ -156,9 +193,19 @@ class TritonKernels:
         layer: MlaParameters,
         cache: Tensor,
         batch: Batch,
+        selection: Selection | None = None,
     ) -> Tensor:
         return attention.mla(
-            self._launch, query, latent, gate, latent_up, layer, cache, batch, _tiles(batch)
+            self._launch,
+            query,
+            latent,
+            gate,
+            latent_up,
+            layer,
+            cache,
+            batch,
+            _tiles(batch),
+            selection,
         )
 
     def kda(
