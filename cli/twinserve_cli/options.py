@@ -133,6 +133,7 @@ MODEL = _group(
         "dtype", Literal["auto", "bfloat16", "float16", "float32"], "auto keeps the weights' own."
     ),
     Flag("quantization", Literal["none", "int8", "fp8"], "Rounds plain weights as they load."),
+    Flag("kv_cache_dtype", Literal["auto", "fp8"], "fp8 holds more tokens, and changes answers."),
     Flag("device", Literal["auto", "cpu", "cuda"], "auto takes a GPU, NVIDIA or AMD, if any."),
     _count("context_length", "The most tokens in one request."),
 )

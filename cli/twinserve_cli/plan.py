@@ -15,7 +15,7 @@ from twinserve_engine.boundaries.check import check_plan
 from twinserve_engine.boundaries.fused import require_fusable
 from twinserve_engine.boundaries.plan import build_plan
 from twinserve_engine.boundaries.traffic import Traffic, traffic_per_token
-from twinserve_engine.cache.layout import CacheLayout
+from twinserve_engine.cache.layout import CacheLayout, choose_fp8
 from twinserve_engine.models.config import ModelConfig
 from twinserve_engine.models.families import read_model_config
 from twinserve_engine.models.quantizing import with_quantization
@@ -50,7 +50,7 @@ def plan_tier(role: str, settings: WorkerSettings) -> TierPlan:
     weights, activations = _dtypes(config, settings)
     weight_bytes = config.weight_bytes(shard, weights.itemsize)
     traffic = traffic_per_token(plan, stack.feeds_head, config, topology, activations.itemsize)
-    cache = CacheLayout.of(shard, activations)
+    cache = CacheLayout.of(shard, activations, choose_fp8(config, settings.kv_cache_dtype))
     return TierPlan(config, topology, plan, traffic, weight_bytes, cache)
 
 

@@ -75,6 +75,7 @@ class WorkerSettings:
     device: str = "auto"
     dtype: str = "auto"
     quantization: str = "none"
+    kv_cache_dtype: str = "auto"
     context_length: int | None = None
     chunked_prefill_size: int | None = None
     max_running_requests: int | None = None

@@ -11,7 +11,7 @@ from twinserve_common.identity import fingerprint
 from twinserve_common.model_files import fetch_metadata, fetch_weights
 from twinserve_common.settings import WorkerSettings
 from twinserve_engine.boundaries.plan import choose_reduction
-from twinserve_engine.cache.layout import CacheLayout
+from twinserve_engine.cache.layout import CacheLayout, choose_fp8
 from twinserve_engine.cache.pool import CachePool
 from twinserve_engine.cache.sizing import DEFAULT_SLOTS, Capacity, gigabytes, plan_capacity
 from twinserve_engine.devices.interface import Device
@@ -73,6 +73,7 @@ def load_model(
     topology = Topology(settings.parallelism, settings.rank)
     shard = config.shard(topology)
     choose_reduction(config, topology, ragged=True)
+    is_fp8 = choose_fp8(config, settings.kv_cache_dtype)
     counts_experts = settings.enable_eplb or settings.expert_distribution_recorder_mode != "none"
     _check_expert_flags(settings, shard, topology, counts_experts)
     mori = import_mori(settings.device) if topology.flags.moe_a2a_backend == "mori" else None
@@ -100,7 +101,7 @@ def load_model(
 
     held_before = device.memory_held()
     budget = settings.memory_budget or _memory_for(weight_bytes, device, world, settings)
-    layout = CacheLayout.of(shard, device.kernels.dtype)
+    layout = CacheLayout.of(shard, device.kernels.dtype, is_fp8)
     capacity = plan_capacity(layout, budget - weight_bytes, config.max_positions, settings)
     model = Model(
         config,
@@ -115,16 +116,16 @@ def load_model(
     )
     if device.defaults.warms_up:
         report("warming up (slow only the first time)")
-        scratch = CachePool(config, device, replace(capacity, pages=0, slots=0), world)
+        scratch = CachePool(config, device, replace(capacity, pages=0, slots=0), world, is_fp8)
         rehearse(LoadedModel(world, device, model, scratch, capacity))
         memory = world.minimum(budget - (device.memory_held() - held_before))
         capacity = plan_capacity(layout, memory, capacity.context_length, settings)
-    pool = CachePool(config, device, capacity, world)
+    pool = CachePool(config, device, capacity, world, is_fp8)
     recorder = ExpertRecorder(model.expert_layers, world) if counts_experts else None
     balancer = None
     if recorder and settings.enable_eplb:
         balancer = ExpertBalancer(recorder, world, settings.eplb_rebalance_num_iterations)
-    dtypes = [str(dtype), str(pool.layout.dtype), settings.quantization]
+    dtypes = [str(dtype), str(layout.dtype), str(layout.kv_dtype), settings.quantization]
     identity = fingerprint(folder, shards, dtypes)
     return LoadedModel(world, device, model, pool, capacity, recorder, balancer, identity, budget)
 

@@ -41,7 +41,7 @@ GatedBiases: TypeAlias = tuple[Tensor, Tensor, Tensor]
 class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype
-    """Of activations and of the KV cache."""
+    """Of activations, and by default of the KV cache."""
 
     # Weights
 
@@ -65,11 +65,15 @@ class Kernels(Protocol):
 
     # The KV cache
 
-    def new_kv_cache(self, layers: int, pages: int, heads: int, width: int) -> Tensor:
+    def new_kv_cache(
+        self, layers: int, pages: int, heads: int, width: int, dtype: torch.dtype | None = None
+    ) -> Tensor:
         """[layers, pages, ...], where `cache[layer]` is what `gqa` and `mla` take.
 
         A token's `width` channels are its key then its value for GQA, and its normalised latent
         then its rotated key for MLA, which has one head. Sparse MLA adds its index.
+
+        `dtype` may be `FP8_CACHE`, for a `width` that is a multiple of 4 and has no index.
         """
 
     def read_kv(self, cache: Tensor, cache_rows: Tensor) -> Tensor:

@@ -181,10 +181,20 @@ def random_prompt(length, seed=0, vocab=VOCAB):
     return random.Random(seed * 100_003 + length).choices(range(3, vocab), k=length)
 
 
+def round_to_fp8(x):
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn).to(x.dtype)
+
+
+class Fp8Cache(transformers.DynamicCache):
+    def update(self, keys, values, *args, **kwargs):
+        return super().update(round_to_fp8(keys), round_to_fp8(values), *args, **kwargs)
+
+
 @torch.no_grad()
-def oracle_logprobs(model, prompt, generated):
+def oracle_logprobs(model, prompt, generated, kv_cache_dtype="auto"):
     """[generated token, vocabulary]: what each was drawn from."""
-    logits = model(torch.tensor([prompt + generated[:-1]]), use_cache=False).logits[0]
+    cache = {"cache": Fp8Cache(config=model.config)} if kv_cache_dtype == "fp8" else {}
+    logits = model(torch.tensor([prompt + generated[:-1]]), use_cache=False, **cache).logits[0]
     return logits[len(prompt) - 1 :].float().log_softmax(-1)
 
 

@@ -19,7 +19,7 @@ from twinserve_engine.models.model import Model
 from twinserve_engine.moe.dispatch import dispatch_nothing
 from twinserve_engine.ranks.topology import Topology
 from twinserve_kernels.batch import PAGE_SIZE, Batch, Span
-from twinserve_kernels.parameters import Norm, SamplingRows
+from twinserve_kernels.parameters import FP8_CACHE, Norm, SamplingRows
 from twinserve_kernels.quantized import Encoding, quantize
 from twinserve_kernels.triton import fp8_rows
 from twinserve_kernels.triton.all_reduce import MOST_ROWS, Peers, all_reduce_add_norm
@@ -53,6 +53,16 @@ def every_step(launch):
     for encoding in Encoding:
         _quantized_products(launch, encoding, 1, 64, 1024, 8192)
     _what_only_glm_has(launch)
+    fp8_cache_steps(launch)
+
+
+def fp8_cache_steps(launch):
+    for config in map(read_config, MODELS[1:]):
+        stage = config.stages[min(config.kv_layers)]
+        model = MetaModel(dataclasses.replace(config, stages=(stage,)), launch, FP8_CACHE)
+        model.prefill(Span(65_536, 8192))
+        model.decode(64)
+        model.hand_off()
 
 
 def typical_steps(launch):
@@ -119,7 +129,7 @@ class _MetaWeights:
 
 
 class MetaModel:
-    def __init__(self, config, launch):
+    def __init__(self, config, launch, kv_dtype=None):
         self._config = config
         self._kernels = kernels = TritonKernels(META, torch.bfloat16, launch)
         source = _MetaWeights(config)
@@ -128,7 +138,7 @@ class MetaModel:
             config, source, kernels, Topology(), dispatch_nothing, 1, lambda _: None, **balanced
         )
         layout = CacheLayout.of(config, torch.bfloat16)
-        self._kv = kernels.new_kv_cache(8, PAGES, layout.kv.heads, layout.kv.width)
+        self._kv = kernels.new_kv_cache(8, PAGES, layout.kv.heads, layout.kv.width, kv_dtype)
         states = (
             _floats(SLOTS, *layout.state.conv).bfloat16(),
             _floats(SLOTS, *layout.state.recurrent),

@@ -71,17 +71,20 @@ def cpu_device(kernels):
     return CpuDevice(kernels)
 
 
-@pytest.mark.parametrize("family", SMALL)
-def test_a_model_matches_transformers(tmp_path, monkeypatch, family):
+@pytest.mark.parametrize(
+    ("family", "kv"), [*((family, "auto") for family in SMALL), ("kimi_linear", "fp8")]
+)
+def test_a_model_matches_transformers(tmp_path, monkeypatch, family, kv):
     # Where fla is installed, transformers would hand it CPU tensors.
     monkeypatch.setitem(sys.modules, "fla", None)
     model = save_small(family, tmp_path)
-    engine, prompts = open_engine(tmp_path, triton_device()), [random_prompt(24), [7]]
+    engine = open_engine(tmp_path, triton_device(), kv_cache_dtype=kv)
+    prompts = [random_prompt(24), [7]]
     replies = [engine.submit(prompt, 3, temperature=1.0, top_p=0.9) for prompt in prompts]
     engine.finish()
     for prompt, tokens in zip(prompts, replies, strict=True):
         ids = [token.token_id for token in tokens]
-        expected = oracle_logprobs(model, prompt, ids)[range(3), ids]
+        expected = oracle_logprobs(model, prompt, ids, kv)[range(3), ids]
         assert [token.logprob for token in tokens] == pytest.approx(expected.tolist(), abs=2e-3)
 
 

@@ -7,8 +7,11 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from twinserve_common.errors import StartupError
 from twinserve_engine.layers.block import KvShape, StateShape
+from twinserve_engine.layers.mla import MlaConfig
 from twinserve_engine.models.config import ModelConfig
+from twinserve_kernels.parameters import FP8_CACHE
 
 _KV_FRAME_BYTES = 2 << 20
 
@@ -38,16 +41,24 @@ class CacheLayout:
     kv: KvShape
     state_layers: int
     state: StateShape
+    # Whether KV is narrower than `dtype`. KDA's state never is.
+    is_fp8: bool = False
 
     @staticmethod
-    def of(config: ModelConfig, dtype: torch.dtype) -> "CacheLayout":
+    def of(config: ModelConfig, dtype: torch.dtype, is_fp8: bool = False) -> "CacheLayout":
         (kv,) = set(config.kv_layers.values()) or {KvShape(1, 1)}
         (state,) = set(config.state_layers.values()) or {StateShape(0, 0, 0)}
-        return CacheLayout(dtype, len(config.kv_layers), kv, len(config.state_layers), state)
+        return CacheLayout(
+            dtype, len(config.kv_layers), kv, len(config.state_layers), state, is_fp8
+        )
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return FP8_CACHE if self.is_fp8 else self.dtype
 
     @property
     def token_bytes(self) -> int:
-        return self.kv_layers * self.kv.heads * self.kv.width * self.dtype.itemsize
+        return self.kv_layers * self.kv.heads * self.kv.width * self.kv_dtype.itemsize
 
     @property
     def slot_bytes(self) -> int:
@@ -88,7 +99,9 @@ class CacheLayout:
         """The arrays that a part is made of, each as [outer, heads, bytes]."""
         itemsize, state = self.dtype.itemsize, self.state
         if isinstance(part, KvPart):
-            return [(self.kv_layers, self.kv.heads, part.count * self.kv.width * itemsize)]
+            return [
+                (self.kv_layers, self.kv.heads, part.count * self.kv.width * self.kv_dtype.itemsize)
+            ]
         return [
             (1, state.heads, state.head_dim**2 * torch.float32.itemsize),
             (state.conv_history * 3, state.heads, state.head_dim * itemsize),
@@ -103,3 +116,19 @@ class CacheLayout:
         if with_state:
             parts += map(StatePart, range(self.state_layers))
         return parts
+
+
+def choose_fp8(config: ModelConfig, kv_cache_dtype: str) -> bool:
+    """Whether --kv-cache-dtype asks for FP8, which is refused where it cannot apply."""
+    if kv_cache_dtype == "auto":
+        return False
+    blocks = (stage.block for stage in config.stages)
+    if not config.kv_layers:
+        reason = "this model has no KV cache"
+    elif any(isinstance(block, MlaConfig) and block.indexer for block in blocks):
+        reason = "sparse attention keeps its index in the cache, at full precision"
+    elif any(shape.width % 4 for shape in config.kv_layers.values()):
+        reason = "this model's cached channels are not a multiple of 4"
+    else:
+        return True
+    raise StartupError(f"--kv-cache-dtype {kv_cache_dtype} cannot apply: {reason}")

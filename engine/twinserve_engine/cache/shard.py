@@ -17,17 +17,19 @@ from twinserve_kernels.batch import PAGE_SIZE
 
 
 class CacheShard:
-    def __init__(self, shard: ModelConfig, device: Device, capacity: Capacity) -> None:
+    def __init__(
+        self, shard: ModelConfig, device: Device, capacity: Capacity, is_fp8: bool
+    ) -> None:
         self._device = device
         self._kernels = kernels = device.kernels
-        self.layout = layout = CacheLayout.of(shard, kernels.dtype)
+        self.layout = layout = CacheLayout.of(shard, kernels.dtype, is_fp8)
         table_shape = capacity.slots + 1, -(-capacity.context_length // PAGE_SIZE)
         self.page_table = torch.zeros(table_shape, dtype=torch.int32, device=kernels.device)
         self._kv = kernels.new_kv_cache(
-            layout.kv_layers, capacity.pages + 1, layout.kv.heads, layout.kv.width
+            layout.kv_layers, capacity.pages + 1, layout.kv.heads, layout.kv.width, layout.kv_dtype
         )
         states = layout.state_layers, capacity.slots + 1
-        self._conv = self._kv.new_empty(states + layout.state.conv)
+        self._conv = self._kv.new_empty(states + layout.state.conv, dtype=layout.dtype)
         self._recurrent = self._kv.new_empty(states + layout.state.recurrent, dtype=torch.float32)
         self.layer_caches: list[LayerCache] = [()] * len(shard.stages)
         for layer, stage in enumerate(shard.kv_layers):
@@ -53,7 +55,9 @@ class CacheShard:
     def write(self, part: Part, slot: int, pages: np.ndarray, data: Tensor) -> None:
         layout = self.layout
         if isinstance(part, KvPart):
-            values = data.view(layout.dtype).view(layout.kv_layers, layout.kv.heads, part.count, -1)
+            values = data.view(layout.kv_dtype).view(
+                layout.kv_layers, layout.kv.heads, part.count, -1
+            )
             self._kernels.write_kv(self._kv, self._cache_rows(part, pages), values)
         else:
             recurrent, conv = self._state_bytes(slot, part.layer)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from twinserve_kernels.batch import PAGE_SIZE
 from twinserve_kernels.cpu.activations import sigmoid
 from twinserve_kernels.cpu.attention_block import BLOCK, Block, TokenLayout, attend_block, merge
+from twinserve_kernels.cpu.fp8 import widen
 from twinserve_kernels.cpu.indexer import Selected
 from twinserve_kernels.cpu.kernel import Kernel, compiled, inlined
 from twinserve_kernels.cpu.kv_cache import PagedCache, cached_token
@@ -122,6 +123,7 @@ def _attend_strand(
     tokens, upcoming = stack_pointers(BLOCK), stack_pointers(BLOCK)
     layout, row, head = attention.layout, queries.first_row, queries.cached_head
     partial = stack_floats((2 + layout.value_dim) * LANES)
+    widened = stack_floats(BLOCK * layout.width * cache.is_fp8)
     end = cache.positions[row + queries.rows - 1] + 1
     start = strand * _STRETCH
     _list_block(cache, row, head, start, end, tokens)
@@ -137,6 +139,11 @@ def _attend_strand(
         else:
             _list_block(cache, row, (head + 1) % cache.heads, 0, end, upcoming)
         block = Block(start, min(BLOCK, end - start), tokens, upcoming)
+        if cache.is_fp8:
+            for t in range(BLOCK):
+                if t < block.length:
+                    widen(widened + t * layout.width, tokens[t], layout.width)
+                tokens[t] = widened + t * layout.width
         is_first = start == strand * _STRETCH
         lanes = queries.rows * queries.heads
         attend_block(block, layout, lanes, panel, total if is_first else partial)

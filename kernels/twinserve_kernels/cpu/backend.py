@@ -29,6 +29,7 @@ from twinserve_kernels.cpu.simd import LANES
 from twinserve_kernels.cpu.target import usable_cores
 from twinserve_kernels.interface import GatedBiases, GatedWeights
 from twinserve_kernels.parameters import (
+    FP8_CACHE,
     STREAMS,
     GqaParameters,
     IndexParameters,
@@ -116,9 +117,11 @@ class CpuKernels:
 
     # The KV cache
 
-    def new_kv_cache(self, layers: int, pages: int, heads: int, width: int) -> Tensor:
+    def new_kv_cache(
+        self, layers: int, pages: int, heads: int, width: int, dtype: torch.dtype | None = None
+    ) -> Tensor:
         shape = layers, pages, heads, PAGE_SIZE, width
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
     def read_kv(self, cache: Tensor, cache_rows: Tensor) -> Tensor:
         vectors, index = _kv_vectors(cache, cache_rows)
@@ -272,7 +275,7 @@ class CpuKernels:
         absorbed = self._empty(len(query), heads * key_dim)
         self._multiply(query, latent_up.query_to_latent, batch, absorbed)
         self._launch(kv_cache.append_mla, grid, query, latent, layer, paged, absorbed)
-        layout = TokenLayout(paged.width, key_dim, value_start=0, value_dim=layer.latent_dim)
+        layout = TokenLayout(cache.shape[-1], key_dim, value_start=0, value_dim=layer.latent_dim)
         mixed = self._attend(absorbed, heads, layout, layer.scale, paged, batch, selection)
         out = self._multiply(mixed, latent_up.latent_to_value, batch)
         if gate is not None:
@@ -359,10 +362,18 @@ def _each_row(x: Tensor, batch: Batch) -> Grid:
 
 
 def _paged(cache: Tensor, batch: Batch) -> kv_cache.PagedCache:
-    _, heads, _, width = cache.shape
+    words = cache.view(torch.float32)
+    _, heads, _, width = words.shape
     table = batch.page_table
     return kv_cache.PagedCache(
-        cache, heads, width, table, table.stride(0), batch.row_slots, batch.positions
+        words,
+        heads,
+        width,
+        cache.dtype == FP8_CACHE,
+        table,
+        table.stride(0),
+        batch.row_slots,
+        batch.positions,
     )
 
 

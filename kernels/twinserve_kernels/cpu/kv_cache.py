@@ -8,9 +8,10 @@ from typing import NamedTuple
 from numba import int64
 
 from twinserve_kernels.batch import PAGE_SIZE
+from twinserve_kernels.cpu.fp8 import narrow
 from twinserve_kernels.cpu.kernel import Kernel, compiled, inlined
 from twinserve_kernels.cpu.norms import Norm, normalize
-from twinserve_kernels.cpu.pointers import Floats, Ints, Rows, copy, is_null
+from twinserve_kernels.cpu.pointers import Floats, Ints, Rows, copy, is_null, stack_floats
 from twinserve_kernels.cpu.simd import LANES, load_part, store_part
 
 
@@ -19,7 +20,8 @@ class PagedCache(NamedTuple):
 
     pages: Rows
     heads: int
-    width: int
+    width: int  # in floats, of which an FP8 channel is a quarter
+    is_fp8: bool
     page_table: Ints
     page_table_stride: int
     row_slots: Ints
@@ -51,6 +53,15 @@ def cached_token(cache: PagedCache, row: int, head: int, position: int) -> Float
     return cache.pages[page] + (head * PAGE_SIZE + position % PAGE_SIZE) * cache.width
 
 
+@inlined
+def _store_token(cache: PagedCache, row: int, head: int, channels: Floats, count: int) -> None:
+    token = cached_token(cache, row, head, cache.positions[row])
+    if cache.is_fp8:
+        narrow(token, channels, count)
+    else:
+        copy(token, channels, count)
+
+
 @compiled
 def _rotate(x: Floats, width: int, rotary: Rows, position: int, out: Floats) -> None:
     """`out` may be `x` if there is a `rotary`. Without one, this copies."""
@@ -75,11 +86,12 @@ def append_gqa(row: int, qkv: Rows, layer: Gqa, cache: PagedCache) -> None:
         if not is_null(norm.weight):
             normalize(x, width, norm, x)
         _rotate(x, width, layer.rotary, position, x)
+    channels = stack_floats(2 * width)
     for head in range(layer.kv_heads):
         key = qkv[row] + (layer.heads + head) * width
-        token = cached_token(cache, row, head, position)
-        copy(token, key, width)
-        copy(token + width, key + layer.kv_heads * width, width)
+        copy(channels, key, width)
+        copy(channels + width, key + layer.kv_heads * width, width)
+        _store_token(cache, row, head, channels, 2 * width)
 
 
 @Kernel
@@ -88,10 +100,11 @@ def append_mla(
 ) -> None:
     """Also fills the rope channels of `absorbed`, which is [T, heads, latent_dim + rope_dim]."""
     position, rope_dim = int64(cache.positions[row]), layer.rope_dim
-    token = cached_token(cache, row, 0, position)
+    token = stack_floats(layer.latent_dim + rope_dim)
     normalize(latent[row], layer.latent_dim, layer.latent_norm, token)
     key = latent[row] + layer.latent_dim
     _rotate(key, rope_dim, layer.rotary, position, token + layer.latent_dim)
+    _store_token(cache, row, 0, token, layer.latent_dim + rope_dim)
     for head in range(layer.heads):
         source = query[row] + head * (layer.nope_dim + rope_dim) + layer.nope_dim
         target = absorbed[row] + head * (layer.latent_dim + rope_dim) + layer.latent_dim

@@ -146,3 +146,5 @@ def _reinterpreter(source, result):
 as_floats = _reinterpreter(types.CPointer(types.uint8), FLOATS)
 as_halves = _reinterpreter(types.CPointer(types.uint8), types.CPointer(types.uint16))
 float_from_bits = _reinterpreter(types.uint32, types.float32)
+as_bytes = _reinterpreter(FLOATS, types.CPointer(types.uint8))
+bits_of_float = _reinterpreter(types.float32, types.uint32)

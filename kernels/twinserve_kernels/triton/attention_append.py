@@ -126,8 +126,8 @@ def _append_mla_kernel(
     elif ROPE_DIM > 0:
         row, head, position, live = _vectors(block - 2 * key_blocks, positions, rows, HEADS)
         source = query + row * query_stride + head * (NOPE_DIM + ROPE_DIM) + NOPE_DIM
-        target = rope_queries + (row * HEADS + head) * ROPE_DIM
-        _move(source, target, live, None, 0.0, rotary, position, ROPE_DIM)
+        rotated = rope_queries + (row * HEADS + head) * ROPE_DIM
+        _move(source, rotated, live, None, 0.0, rotary, position, ROPE_DIM)
 
 
 @triton.jit

@@ -69,7 +69,7 @@ def attend_rows(
     _, kv_heads, _, width = cache.shape
     group = heads // kv_heads
     channels = padded(dim) + (queries.rope_dim if keys_are_values else padded(dim))
-    tuning = _tune(launch.gpu, group, channels * cache.itemsize, cache.itemsize)
+    tuning = _tune(launch.gpu, group, channels * queries.main.itemsize, queries.main.itemsize)
     head_blocks = kv_heads * triton.cdiv(group, tuning.block_heads)
     most_blocks = rows * triton.cdiv(batch.page_table.shape[1] * PAGE_SIZE, tuning.block_keys)
     resident = launch.gpu.processors * tuning.programs_per_processor
@@ -84,7 +84,7 @@ def attend_rows(
             replace(batch, positions=selection.last),
         )
 
-    parts = cache.new_empty((shares + rows, heads, dim))
+    parts = queries.main.new_empty((shares + rows, heads, dim))
     log_sums = cache.new_empty((shares + rows, heads), dtype=torch.float32)
     part_ranges = cache.new_empty((rows, 2), dtype=torch.int32)
     launch(
@@ -104,7 +104,7 @@ def attend_rows(
         num_warps=tuning.warps,
         num_stages=1,
     )
-    output = cache.new_empty((rows, heads, dim))
+    output = queries.main.new_empty((rows, heads, dim))
     launch(
         _merge_parts_kernel,
         (rows, heads, triton.cdiv(dim, _SLICE.value) if rows <= _SLICED_ROWS else 1),

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from twinserve_kernels.triton.kv_cache import PAGE, cache_line
+from twinserve_kernels.triton.kv_cache import PAGE, cache_line, narrow, widen
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,12 +55,14 @@ def padded(width):
 def load_vectors(starts, live, WIDTH: tl.constexpr):
     """[len(starts), padded(WIDTH)], with zeros in the padding and in rows that are not live."""
     channel = tl.arange(0, padded(WIDTH))[None, :]
-    return tl.load(starts[:, None] + channel, live[:, None] & (channel < WIDTH), other=0.0)
+    return widen(tl.load(starts[:, None] + channel, live[:, None] & (channel < WIDTH), other=0.0))
 
 
 @triton.jit
 def store_vectors(starts, vectors, live, WIDTH: tl.constexpr):
     channel = tl.arange(0, padded(WIDTH))[None, :]
+    if starts.dtype.element_ty == tl.uint8:
+        vectors = narrow(vectors)
     tl.store(starts[:, None] + channel, vectors, live[:, None] & (channel < WIDTH))
 
 
@@ -96,10 +98,11 @@ def attend(
             if pages is not None:
                 line = cache_line(tl.load(pages + line // PAGE, live, other=0), line, KV_HEADS)
 
-            key = load_vectors(keys + line * KEY_STRIDE, live, KEY_DIM)
+            key = load_vectors(keys + line * KEY_STRIDE, live, KEY_DIM).to(query.dtype)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if ROPE_DIM > 0:
                 rope_key = load_vectors(rope_keys + line * ROPE_STRIDE, live, ROPE_DIM)
+                rope_key = rope_key.to(query.dtype)
                 scores = tl.dot(rope_query, tl.trans(rope_key), scores, input_precision="ieee")
             if masked:
                 visible = token[None, :] <= tl.minimum(positions, end - 1)[:, None]
@@ -114,6 +117,7 @@ def attend(
             value = key
             if not KEYS_ARE_VALUES:
                 value = load_vectors(keys + line * KEY_STRIDE + KEY_DIM, live, VALUE_DIM)
+                value = value.to(query.dtype)
             output *= shrink[:, None]
             output = tl.dot(weights.to(value.dtype), value, output, input_precision="ieee")
         first = stop

@@ -21,7 +21,7 @@ from twinserve_kernels.triton.attention_softmax import (
     padded,
     store_vectors,
 )
-from twinserve_kernels.triton.kv_cache import PAGE
+from twinserve_kernels.triton.kv_cache import PAGE, widen
 from twinserve_kernels.triton.launcher import Gpu, Launcher
 
 
@@ -30,7 +30,7 @@ def attend_cached(
 ) -> Tensor:
     """[T, heads, head_dim], from a cache of keys and values."""
     _, kv_heads, _, width = cache.shape
-    output = cache.new_empty(queries.main.shape)
+    output = queries.main.new_empty(queries.main.shape)
     constants = _constants(launch.gpu, queries, output, kv_heads, paged=True)
     launch(
         _attend_tiles_kernel,
@@ -52,10 +52,10 @@ def attend_expanded(
     rows, _, key_dim = queries.main.shape
     heads, head_width, latent_dim = up.shape
     width = cache.shape[-1]
-    output = cache.new_empty((rows, heads, head_width - key_dim))
+    output = queries.main.new_empty((rows, heads, head_width - key_dim))
     # Scratch is as large for a short context as for any, so a warm-up sees the peak of memory.
-    latents = cache.new_empty((table.window_pages * PAGE_SIZE, width))
-    expanded = cache.new_empty((len(latents), heads * head_width))
+    latents = output.new_empty((table.window_pages * PAGE_SIZE, width))
+    expanded = output.new_empty((len(latents), heads * head_width))
     carried = torch.empty_like(output, dtype=torch.float32)
     log_sums = carried.new_empty((rows, heads))
     rope_keys = latents[:, latent_dim:] if queries.rope_dim else None
@@ -133,7 +133,7 @@ def _gather_pages_kernel(
     page = tl.load(page_table + slot * table_stride + tl.load(entry + 1)).to(tl.int64)
     SIZE: tl.constexpr = PAGE * WIDTH
     element = tl.arange(0, padded(SIZE))
-    values = tl.load(cache + page * SIZE + element, element < SIZE)
+    values = widen(tl.load(cache + page * SIZE + element, element < SIZE))
     tl.store(latents + tl.program_id(0) * SIZE + element, values, element < SIZE)
 
 

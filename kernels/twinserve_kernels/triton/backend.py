@@ -78,8 +78,10 @@ class TritonKernels:
     def pack_latent_up(self, key_up: Tensor, value_up: Tensor) -> Packed:
         return attention.pack_latent_up(key_up, value_up, self.device, self.dtype)
 
-    def new_kv_cache(self, layers: int, pages: int, heads: int, width: int) -> Tensor:
-        return kv_cache.new_kv_cache(layers, pages, heads, width, self.device, self.dtype)
+    def new_kv_cache(
+        self, layers: int, pages: int, heads: int, width: int, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        return kv_cache.new_kv_cache(layers, pages, heads, width, self.device, dtype or self.dtype)
 
     def read_kv(self, cache: Tensor, cache_rows: Tensor) -> Tensor:
         return kv_cache.read_kv(self._launch, cache, cache_rows)

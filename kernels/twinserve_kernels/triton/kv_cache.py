@@ -51,6 +51,28 @@ def cache_line(page, token, HEADS: tl.constexpr):
     return page.to(tl.int64) * (HEADS * PAGE) + token % PAGE
 
 
+@triton.jit
+def widen(values):
+    """FP8 codes as fp16, which holds them all. Any other type is left as it is."""
+    if values.dtype == tl.uint8:
+        bits = values.to(tl.uint16)
+        bits = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
+        values = bits.to(tl.float16, bitcast=True) * 256  # The exponents' biases differ by 8.
+    return values
+
+
+@triton.jit
+def narrow(values):
+    """fp32 as FP8 codes: a sign, 4 bits of exponent with a bias of 7, and 3 of mantissa."""
+    size = tl.minimum(tl.abs(values), 448.0)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)
+    # The last place of 2^14 is one step between subnormal codes, so adding it rounds to steps.
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+    sign = (values.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return (tl.where(size < 1 / 64, subnormal, normal) | sign).to(tl.uint8)
+
+
 @triton.jit(do_not_specialize=["rows", "tokens", "pages", "into_cache"])
 def _copy_kv_kernel(
     cache, rows, values, tokens, pages, into_cache,
