@@ -17,7 +17,8 @@ def check(kernels, logits, settings):
     live, count = len(settings), len(logits)
     temperature, top_p, top_k = zip(*settings, *[(1.0, 1.0, 0)] * (count - live), strict=True)
     uniform, top_count = 0.01 + 0.98 * torch.rand(count), torch.arange(count) % 3 * 10
-    rows = inputs.sampling_rows(kernels, count, temperature, top_p, top_k, uniform, top_count)
+    choice = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+    rows = inputs.sampling_rows(kernels, count, uniform=uniform, top_count=top_count, **choice)
     table = inputs.page_table(kernels, 1, 1)
     batch = inputs.decode_batch(kernels, dict.fromkeys(range(live), 0), table, count)
     kernels.sample(inputs.floats(kernels, logits), rows, batch)
