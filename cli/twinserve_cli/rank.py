@@ -1,6 +1,7 @@
 """Makes this process one rank of a worker, for the rest of its life."""
 
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -26,6 +27,9 @@ def become_rank(
     role: str, settings: WorkerSettings, endpoint: WorkerEndpoint, report: Callable[..., Any]
 ) -> NoReturn:
     """`report` gets one keyword at a time: `progress`, `started` or `error`."""
+    # Until it serves there is nothing to drain, and a container's first process gets no signal
+    # that it does not handle.
+    signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
     from twinserve_cli.worker import run_worker
 
     status = 1

@@ -163,7 +163,7 @@ securityContext:
   capabilities: {drop: [ALL]}
 serviceAccountAnnotations: {}
 
-# On an IPv6 cluster, use $(POD_IP).
+# On an IPv6 cluster, use $(POD_IP). `kubectl port-forward` then cannot reach the gateway.
 listenAddress: 0.0.0.0
 
 service:

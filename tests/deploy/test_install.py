@@ -62,3 +62,16 @@ def test_one_value_is_enough_and_only_a_given_key_changes(api):
     as_root = second.pods()["decode"]
     as_root["spec"]["securityContext"]["runAsUser"] = 0
     assert "violates PodSecurity" in namespace.try_pod(as_root).text
+
+    namespace.helm("upgrade", values=values)
+    keys = {generated["api-key"], base64.b64encode(b"one two").decode()}
+    assert namespace.secrets()["api-key"] not in keys
+
+
+def test_turning_autoscaling_on_keeps_the_replicas_that_are_running(api):
+    namespace, values = Namespace(api, "scaling"), {"model": "owner/name"}
+    namespace.helm("install", values=values | {"decode": {"replicas": 6}})
+    scaled = {"decode": {"autoscaling": {"enabled": True}}, "monitoring": {"serviceMonitor": True}}
+    namespace.helm("upgrade", values=values | scaled)
+    deployments = api.get("/apis/apps/v1/namespaces/scaling/deployments").json()["items"]
+    assert [d["spec"]["replicas"] for d in deployments if "decode" in d["metadata"]["name"]] == [6]

@@ -18,8 +18,11 @@ _TIMEOUT_S = 60.0
 
 def add_admin_routes(app: FastAPI, pool: WorkerPool) -> None:
     async def ask_all(request: RecordExpertsRequest) -> dict[Worker, RecordExpertsResponse]:
-        await pool.limits()  # Raises unless the pool serves.
-        workers = await pool.describe()
+        if not (reports := await pool.describe()):
+            raise UnavailableError(pool.shortage())
+        # One tier may record alone. If none does, a worker's refusal says which flag is missing.
+        recording = [w for w, report in reports.items() if report.HasField("expert_load_imbalance")]
+        workers = recording or list(reports)
         replies = await asyncio.gather(*(_ask(worker, request) for worker in workers))
         return dict(zip(workers, replies, strict=True))
 

@@ -30,7 +30,8 @@ spec:
   maxReplicaCount: {{ .maxReplicas }}
   {{- if not .minReplicas }}
   pollingInterval: 5
-  cooldownPeriod: {{ $.Values.autoscaler.scaleDownSeconds }}
+  {{- /* A waking worker must be able to finish loading, even if its client has left. */}}
+  cooldownPeriod: {{ max $.Values.autoscaler.scaleDownSeconds $.Values.startupSeconds }}
   {{- end }}
   advanced:
     horizontalPodAutoscalerConfig:

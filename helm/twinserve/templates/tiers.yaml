@@ -5,9 +5,15 @@
 {{ include "twinserve.workloadKind" $this }}
 metadata: {{- include "twinserve.metadata" $this | nindent 2 }}
 spec:
-  {{- /* An upgrade would otherwise undo the autoscaler's work. */}}
   {{- if not $tier.autoscaling.enabled }}
   replicas: {{ $tier.replicas }}
+  {{- else }}
+  {{- /* An upgrade keeps the live count. Dropping the field would reset it to 1. */}}
+  {{- $kind := include "twinserve.workloadKind" $this | fromYaml }}
+  {{- $name := (include "twinserve.metadata" $this | fromYaml).name }}
+  {{- with lookup $kind.apiVersion $kind.kind $.Release.Namespace $name }}
+  replicas: {{ .spec.replicas }}
+  {{- end }}
   {{- end }}
   {{- if include "twinserve.spansNodes" $this }}
   rolloutStrategy:
