@@ -12,8 +12,8 @@ from twinserve_kernels.interface import GatedWeights, Kernels
 from twinserve_kernels.parameters import Norm, SamplingRows
 
 
-def assert_close(kernels: Kernels, actual: Tensor, expected: Tensor) -> None:
-    tolerance = 3e-5 if kernels.dtype == torch.float32 else 3e-2
+def assert_close(kernels: Kernels, actual: Tensor, expected: Tensor, at_least: float = 0) -> None:
+    tolerance = max(at_least, 3e-5 if kernels.dtype == torch.float32 else 3e-2)
     torch.testing.assert_close(reference.exact(actual), expected, atol=tolerance, rtol=tolerance)
 
 

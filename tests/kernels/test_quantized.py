@@ -18,6 +18,8 @@ each_format = pytest.mark.parametrize(
         (Encoding.FP4, 32, torch.bfloat16),
     ],
 )
+# A CPU rounds the rows that it multiplies by INT8 to 16 bits.
+ROUNDED_ROWS = {Encoding.INT8: 2e-4}
 
 
 def random_codes(outputs, width, encoding, group, scale_dtype):
@@ -37,7 +39,9 @@ def test_linear(kernels, encoding, group, scale_dtype):
     for rows, out in (1, None), (23, inputs.floats(kernels, torch.zeros(23, 83))):
         x, batch = inputs.activations(kernels, rows, 268), inputs.plain_batch(kernels, rows)
         expected = reference.linear(x, dequantize(weight)) + reference.exact(bias)
-        assert_close(kernels, kernels.linear(x, packed, batch, out), expected)
+        assert_close(
+            kernels, kernels.linear(x, packed, batch, out), expected, ROUNDED_ROWS.get(encoding, 0)
+        )
 
 
 @each_format
@@ -52,10 +56,15 @@ def test_experts_after_one_has_replaced_another(kernels, encoding, group, scale_
     x, weights = inputs.activations(kernels, rows, 132), inputs.floats(kernels, torch.rand(rows, 2))
     ids, batch = inputs.ints(kernels, [[0, 1]] * rows), inputs.plain_batch(kernels, rows)
     out = kernels.experts(x, packed, ids, weights, math.inf, None, batch)
-    assert_close(kernels, out, reference.experts(x, plain, ids, weights, math.inf))
+    assert_close(
+        kernels,
+        out,
+        reference.experts(x, plain, ids, weights, math.inf),
+        ROUNDED_ROWS.get(encoding, 0),
+    )
     if rows > 1:
         out = kernels.mlp(x, kernels.pack_mlp(blocks[1]), 0.4, batch)
-        assert_close(kernels, out, reference.mlp(x, plain[1], 0.4))
+        assert_close(kernels, out, reference.mlp(x, plain[1], 0.4), ROUNDED_ROWS.get(encoding, 0))
 
 
 def test_triton_rounds_rows_to_fp8_as_torch_does(triton_kernels):
@@ -79,6 +88,17 @@ def test_a_row_on_a_cpu_does_not_depend_on_the_others(cpu_kernels, encoding, gro
         cpu_kernels.linear(x[:n], packed, inputs.plain_batch(cpu_kernels, n)) for n in range(1, 9)
     ]
     assert all(torch.equal(out, outs[-1][: len(out)]) for out in outs)
+
+
+def test_int8_on_a_cpu_takes_rows_of_any_size_and_keeps_a_bad_one_to_itself(cpu_kernels):
+    weight = random_codes(70, 268, Encoding.INT8, 128, torch.float32)
+    sizes = torch.tensor([1e-20, 1, 1e20, 1, 1, 1])[:, None]
+    x = torch.randn(6, 268) * sizes
+    x[3], x[4, 267], x[5, 0] = 0, math.nan, math.inf
+    out = cpu_kernels.linear(x, cpu_kernels.pack_matrix(weight), inputs.plain_batch(cpu_kernels, 6))
+    expected = reference.linear(x / sizes, dequantize(weight))
+    assert_close(cpu_kernels, (out / sizes)[:4], expected[:4], ROUNDED_ROWS[Encoding.INT8])
+    assert out[4:].isnan().all()
 
 
 @pytest.mark.parametrize(

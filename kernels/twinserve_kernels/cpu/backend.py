@@ -13,6 +13,7 @@ from twinserve_kernels.cpu import (
     expert_load,
     experts,
     indexer,
+    integer_rows,
     kda,
     kv_cache,
     matmul,
@@ -22,6 +23,7 @@ from twinserve_kernels.cpu import (
 )
 from twinserve_kernels.cpu import streams as residual_streams
 from twinserve_kernels.cpu.attention_block import TokenLayout
+from twinserve_kernels.cpu.decoders import INT8
 from twinserve_kernels.cpu.kernel import Kernel
 from twinserve_kernels.cpu.launcher import Grid, Launcher
 from twinserve_kernels.cpu.packing import LatentUp, Matrices, Mlps
@@ -48,6 +50,7 @@ KERNELS = tuple(
     for module in (
         attention,
         indexer,
+        integer_rows,
         residual_streams,
         expert_load,
         experts,
@@ -214,6 +217,9 @@ class CpuKernels:
 
         def multiply(x: Tensor, sources: Tensor | None, matrices: Matrices) -> Tensor:
             out = self._empty(choices, matrices.outputs)
+            x = self._operand(
+                x, matrices, Grid(rows, batch.live_rows, top_k if sources is None else 1)
+            )
             grid = Grid(count, runs.run_count, matrices.strips)
             self._launch(experts.multiply_runs, grid, x, sources, runs, matrices, limit, out)
             return out
@@ -324,8 +330,17 @@ class CpuKernels:
         x_stride, out_stride = x.shape[1] // heads, out.shape[1] // heads
         assert x_stride >= weights.inputs and out_stride >= weights.outputs and len(out) >= rows
         grid = Grid(math.ceil(rows / matmul.BLOCK_ROWS), None, heads * weights.strips)
+        x = self._operand(x, weights, _each_row(x, batch))
         inputs = x, rows, batch.live_rows, weights, heads, x_stride
         self._launch(matmul.linear, grid, *inputs, limit, out, out_stride)
+        return out
+
+    def _operand(self, x: Tensor, weights: Matrices, rows: Grid) -> Tensor:
+        """`x` in the form that `weights` multiply. Only the rows that are tasks of `rows` count."""
+        if weights.storage != INT8:
+            return x
+        out = self._empty(len(x), integer_rows.words_in_row(weights.inputs, weights.group))
+        self._launch(integer_rows.round_rows, rows, x, weights.inputs, weights.group, out)
         return out
 
     def _attend(

@@ -1,7 +1,17 @@
 """Rows times packed weights, a strip at a time."""
 
 from twinserve_kernels.cpu.activations import silu
-from twinserve_kernels.cpu.decoders import BF16, FP4, FP8, FP16, FP32, INT4, INT8
+from twinserve_kernels.cpu.decoders import (
+    BF16,
+    FP4,
+    FP8,
+    FP16,
+    FP32,
+    INT4,
+    INT8,
+    build_expander,
+    shortfall,
+)
 from twinserve_kernels.cpu.kernel import Kernel, compiled
 from twinserve_kernels.cpu.norms import add_scaled
 from twinserve_kernels.cpu.packing import STRIP_PANELS, STRIP_WIDTH, Matrices
@@ -20,14 +30,18 @@ BLOCK_ROWS = 16 * TILE_ROWS
 """The most rows in a task of `linear`."""
 
 _PREFETCH_BYTES = 1024
+# So many tiles share one decoding of a strip's codes, if that takes at most 2 MB of the stack.
+_TILES_TO_EXPAND, _DEEPEST_TO_EXPAND = 2, 8192
 
 _multiply_bf16 = Tile(STRIP_PANELS, BF16).build()
 _multiply_fp16 = Tile(STRIP_PANELS, FP16).build()
 _multiply_fp32 = Tile(STRIP_PANELS).build()
-_multiply_int8 = Tile(STRIP_PANELS, INT8).build()
-_multiply_fp8 = Tile(STRIP_PANELS, FP8).build()
-_multiply_int4 = Tile(STRIP_PANELS, INT4).build()
-_multiply_fp4 = Tile(STRIP_PANELS, FP4).build()
+_multiply_int8 = Tile(STRIP_PANELS, INT8, scaled=True).build()
+_multiply_fp8 = Tile(STRIP_PANELS, FP8, scaled=True).build()
+_multiply_int4 = Tile(STRIP_PANELS, INT4, scaled=True).build()
+_multiply_fp4 = Tile(STRIP_PANELS, FP4, scaled=True).build()
+_multiply_expanded = Tile(STRIP_PANELS, scaled=True).build()
+_expand_fp8, _expand_int4, _expand_fp4 = map(build_expander, (FP8, INT4, FP4))
 
 
 @compiled
@@ -44,8 +58,9 @@ def multiply_strip(
 ) -> None:
     """Sets one strip's columns in rows `first` to `end` of `out`, through SwiGLU if gated.
 
-    Row r is computed from `x[sources[r]]`, or from `x[r]` without `sources`. Strips are numbered
-    through all the matrices, and `next_strip` is the one that this thread is likely to need next.
+    For INT8 weights `x` holds `integer_rows`. Row r is computed from `x[sources[r]]`, or from
+    `x[r]` without `sources`. Strips are numbered through all the matrices, and `next_strip` is the
+    one that this thread is likely to need next.
     """
     rows, sums = stack_pointers(TILE_ROWS), stack_floats(TILE_ROWS * STRIP_WIDTH)
     panels = weights.data + strip * weights.strip_bytes
@@ -54,6 +69,7 @@ def multiply_strip(
         weights.scales + strip * weights.scale_strip_bytes,
         weights.scale_storage,
         weights.group,
+        shortfall(storage),
     )
     strip_outputs = STRIP_WIDTH // 2 if weights.gated else STRIP_WIDTH
     first_output = strip % weights.strips * strip_outputs
@@ -67,11 +83,24 @@ def multiply_strip(
     if tiles == 1:
         ahead = panels + _PREFETCH_BYTES
 
+    expands = (
+        storage in (FP8, INT4, FP4) and tiles >= _TILES_TO_EXPAND and depth <= _DEEPEST_TO_EXPAND
+    )
+    expanded = stack_floats(depth * STRIP_WIDTH * expands)
+    if expands and storage == FP8:
+        _expand_fp8(panels, depth * STRIP_PANELS, expanded)
+    elif expands and storage == INT4:
+        _expand_int4(panels, depth * STRIP_PANELS, expanded)
+    elif expands:
+        _expand_fp4(panels, depth * STRIP_PANELS, expanded)
+
     for start in range(first, end, TILE_ROWS):
         count = min(TILE_ROWS, end - start)
         for r in range(count):
             rows[r] = x[start + r if is_null(sources) else sources[start + r]]
-        if storage == BF16:
+        if expands:
+            _multiply_expanded(rows, 0, count, depth, expanded, sums, ahead, ahead_step, scaling)
+        elif storage == BF16:
             _multiply_bf16(rows, 0, count, depth, panels, sums, ahead, ahead_step)
         elif storage == FP16:
             _multiply_fp16(rows, 0, count, depth, panels, sums, ahead, ahead_step)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from twinserve_kernels.cpu.decoders import BF16, BITS, FP4, FP8, FP16, FP32, INT4, INT8
+from twinserve_kernels.cpu.integer_rows import LONGEST_GROUP
 from twinserve_kernels.cpu.kernel import Kernel, inlined
 from twinserve_kernels.cpu.launcher import Grid, Launcher
 from twinserve_kernels.cpu.pointers import (
@@ -36,7 +37,7 @@ class Matrices(NamedTuple):
     Gated ones alternate a panel of the gate with the same panel of the up projection.
     """
 
-    data: Bytes  # [matrices, strips * STRIP_PANELS, inputs (or pairs of four-bit ones), LANES]
+    data: Bytes  # [matrices, strips * STRIP_PANELS, inputs (or pairs of them), LANES]
     inputs: int
     outputs: int
     strips: int  # per matrix
@@ -81,12 +82,20 @@ def new_matrices(launcher: Launcher, count: int, like: Weight, gated: bool = Fal
     if isinstance(like, Tensor):
         return matrices(like, _STORAGE[like.dtype])
     scales, strip_bytes = room(like.scales)
-    return matrices(like.codes, _CODED_STORAGE[like.encoding])._replace(
+    return matrices(_lane_codes(like), _CODED_STORAGE[like.encoding])._replace(
         scales=scales,
         scale_strip_bytes=strip_bytes,
         scale_storage=_STORAGE[scales.dtype],
         group=like.group,
     )
+
+
+def _lane_codes(weight: Quantized) -> Tensor:
+    """An element is what a lane of a panel takes at a time."""
+    if weight.encoding is not Encoding.INT8:
+        return weight.codes
+    assert LANES <= weight.group <= LONGEST_GROUP
+    return weight.codes.contiguous().view(torch.int16)
 
 
 def fill_matrix(launcher: Launcher, matrices: Matrices, index: int, *parts: Weight) -> None:
@@ -95,7 +104,7 @@ def fill_matrix(launcher: Launcher, matrices: Matrices, index: int, *parts: Weig
         assert weight.shape == (matrices.outputs, matrices.inputs)
         place = index, slice(offset, None, len(parts))
         if isinstance(weight, Quantized):
-            _fill_panels(launcher, matrices.data[place], weight.codes, matrices.storage)
+            _fill_panels(launcher, matrices.data[place], _lane_codes(weight), matrices.storage)
             _fill_panels(launcher, matrices.scales[place], weight.scales, matrices.scale_storage)
         else:
             _fill_panels(launcher, matrices.data[place], weight, matrices.storage)

@@ -10,10 +10,18 @@ from numba import float64
 
 from twinserve_kernels.cpu.activations import LOWEST, exp
 from twinserve_kernels.cpu.kernel import Kernel, compiled, inlined
-from twinserve_kernels.cpu.pointers import Floats, Ints, Rows, float_from_bits, stack_floats
+from twinserve_kernels.cpu.pointers import (
+    Floats,
+    Ints,
+    Rows,
+    float_from_bits,
+    stack_floats,
+    stack_ints,
+)
 from twinserve_kernels.cpu.ranking import find_largest
 from twinserve_kernels.cpu.simd import (
     LANES,
+    any_lane,
     load,
     load_part,
     max_lanes,
@@ -77,14 +85,24 @@ def _nth_float(n: int) -> float:
 
 
 @compiled
-def _find_cutoff(logits: Floats, weights: Floats, length: int, needed: float) -> float:
+def _find_cutoff(logits: Floats, weights: Floats, length: int, peak: float, needed: float) -> float:
     """The largest value for which the logits that reach it weigh at least `needed`."""
+    # The vectors with a logit that may still count, which are few after the first passes.
+    starts, count = stack_ints(length // LANES), length // LANES
+    for n in range(count):
+        starts[n] = n * LANES
     low, high = -_INFINITY_BITS, _INFINITY_BITS
     while high - low > 1:
         middle = (low + high) // 2
-        cutoff, total = splat(_nth_float(middle)), splat(0.0)
-        for i in range(0, length, LANES):
-            total += where(load(logits + i) >= cutoff, load(weights + i), 0.0)
+        cutoff, least, total = _nth_float(middle), _nth_float(low), splat(0.0)
+        if cutoff <= peak:
+            kept = 0
+            for n in range(count):
+                start = starts[kept] = starts[n]
+                logit = load(logits + start)
+                total += where(logit >= cutoff, load(weights + start), 0.0)
+                kept += any_lane(logit >= least)
+            count = kept
         if sum_lanes(total) >= needed:
             low = middle
         else:
@@ -130,10 +148,12 @@ def sample(row: int, raw_logits: Rows, vocabulary: int, rows: Sampling) -> None:
         if 0 < rows.top_k[row] < vocabulary:
             for i in range(length):
                 weights[i] = 1
-            cutoff = _find_cutoff(logits, weights, length, float64(rows.top_k[row]))
+            cutoff = _find_cutoff(logits, weights, length, peak, float64(rows.top_k[row]))
         mass = _weigh(logits, length, peak, temperature, cutoff, weights)
         if rows.top_p[row] < 1:
-            cutoff = max(cutoff, _find_cutoff(logits, weights, length, rows.top_p[row] * mass))
+            cutoff = max(
+                cutoff, _find_cutoff(logits, weights, length, peak, rows.top_p[row] * mass)
+            )
             mass = _weigh(logits, length, peak, temperature, min(cutoff, peak), weights)
         if rows.min_p[row] > 0:
             cutoff = max(cutoff, peak + temperature * math.log(rows.min_p[row]))

@@ -33,7 +33,7 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes_type, lanes_type.llvm_type)
 
 
-_VECTOR, _MASK = _LanesType(F32), _LanesType(ir.IntType(1))
+VECTOR, _MASK = _LanesType(F32), _LanesType(ir.IntType(1))
 
 
 def constant_lanes(values):
@@ -96,16 +96,16 @@ def _lanewise(emit):
 
 
 def _define_operator(function, result, emit):
-    type_callable(function)(lambda _: lambda a, b: result if _VECTOR in (a, b) else None)
-    for operands in ((_VECTOR, _VECTOR), (_VECTOR, types.Number), (types.Number, _VECTOR)):
+    type_callable(function)(lambda _: lambda a, b: result if VECTOR in (a, b) else None)
+    for operands in ((VECTOR, VECTOR), (VECTOR, types.Number), (types.Number, VECTOR)):
         lower_builtin(function, *operands)(_lanewise(emit))
 
 
-_define_operator(operator.add, _VECTOR, ir.IRBuilder.fadd)
-_define_operator(operator.iadd, _VECTOR, ir.IRBuilder.fadd)
-_define_operator(operator.sub, _VECTOR, ir.IRBuilder.fsub)
-_define_operator(operator.mul, _VECTOR, ir.IRBuilder.fmul)
-_define_operator(operator.truediv, _VECTOR, ir.IRBuilder.fdiv)
+_define_operator(operator.add, VECTOR, ir.IRBuilder.fadd)
+_define_operator(operator.iadd, VECTOR, ir.IRBuilder.fadd)
+_define_operator(operator.sub, VECTOR, ir.IRBuilder.fsub)
+_define_operator(operator.mul, VECTOR, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, VECTOR, ir.IRBuilder.fdiv)
 _define_operator(operator.lt, _MASK, lambda builder, a, b: builder.fcmp_ordered("<", a, b))
 _define_operator(operator.ge, _MASK, lambda builder, a, b: builder.fcmp_ordered(">=", a, b))
 
@@ -120,30 +120,39 @@ def _emit_minimum(builder, a, b):
 
 @intrinsic
 def splat(_, value):
-    return _VECTOR(value), _lanewise(lambda _, vector: vector)
+    return VECTOR(value), _lanewise(lambda _, vector: vector)
 
 
 @intrinsic
 def fma(_, a, b, c):
     """`a * b + c`."""
-    return _VECTOR(a, b, c), _lanewise(emit_fma)
+    return VECTOR(a, b, c), _lanewise(emit_fma)
 
 
 @intrinsic
 def where(_, mask, a, b):
-    return _VECTOR(mask, a, b), _lanewise(ir.IRBuilder.select)
+    return VECTOR(mask, a, b), _lanewise(ir.IRBuilder.select)
+
+
+@intrinsic
+def any_lane(_, mask):
+    def emit(builder, mask):
+        bits = builder.bitcast(mask, ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(mask), _lanewise(emit)
 
 
 @intrinsic
 def maximum(_, a, b):
     """Gives `b` where either is NaN."""
-    return _VECTOR(a, b), _lanewise(_emit_maximum)
+    return VECTOR(a, b), _lanewise(_emit_maximum)
 
 
 @intrinsic
 def minimum(_, a, b):
     """Gives `b` where either is NaN."""
-    return _VECTOR(a, b), _lanewise(_emit_minimum)
+    return VECTOR(a, b), _lanewise(_emit_minimum)
 
 
 @intrinsic
@@ -154,7 +163,7 @@ def shift_into_exponent(_, x):
         shift = constant_lanes([23] * LANES)
         return builder.bitcast(builder.shl(builder.bitcast(x, shift.type), shift), x.type)
 
-    return _VECTOR(x), _lanewise(emit)
+    return VECTOR(x), _lanewise(emit)
 
 
 def _reduction(combine):
@@ -174,14 +183,14 @@ max_lanes = _reduction(_emit_maximum)
 @intrinsic
 def load(_, pointer):
     def emit(context, builder, signature, args):
-        return emit_load(builder, args[0], _VECTOR.llvm_type)
+        return emit_load(builder, args[0], VECTOR.llvm_type)
 
-    return _VECTOR(FLOATS), emit
+    return VECTOR(FLOATS), emit
 
 
 @intrinsic
 def store(_, pointer, vector):
-    return types.void(FLOATS, _VECTOR), lambda _, builder, __, args: emit_store(builder, *args)
+    return types.void(FLOATS, VECTOR), lambda _, builder, __, args: emit_store(builder, *args)
 
 
 def _emit_lanes_below(builder, count):
@@ -198,7 +207,7 @@ def store_column(_, pointer, vector):
             target = builder.gep(args[0], [I64(lane * LANES)])
             builder.store(builder.extract_element(args[1], I32(lane)), target)
 
-    return types.void(FLOATS, _VECTOR), emit
+    return types.void(FLOATS, VECTOR), emit
 
 
 @intrinsic
@@ -229,7 +238,7 @@ def load_four_columns(_, pointer, stride):
             columns += (interleave(top, bottom, j, j + 1, LANES + j, LANES + j + 1) for j in (0, 2))
         return cgutils.pack_array(builder, columns)
 
-    return types.UniTuple(_VECTOR, 4)(FLOATS, types.int64), emit
+    return types.UniTuple(VECTOR, 4)(FLOATS, types.int64), emit
 
 
 @intrinsic
@@ -238,7 +247,7 @@ def load_part(_, row, start, end):
 
     def emit(context, builder, signature, args):
         pointer, count = builder.gep(args[0], [args[1]]), builder.sub(args[2], args[1])
-        zeros = _VECTOR.llvm_type(None)
+        zeros = VECTOR.llvm_type(None)
         result = cgutils.alloca_once(builder, zeros.type)
         is_whole = builder.icmp_signed(">=", count, I64(LANES))
         with builder.if_else(is_whole, likely=True) as (whole, partial):
@@ -250,7 +259,7 @@ def load_part(_, row, start, end):
                 builder.store(call_function(builder, name, zeros.type, *operands), result)
         return builder.load(result)
 
-    return _VECTOR(FLOATS, types.int64, types.int64), emit
+    return VECTOR(FLOATS, types.int64, types.int64), emit
 
 
 @intrinsic
@@ -269,4 +278,4 @@ def store_part(_, row, start, end, vector):
                     builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *operands
                 )
 
-    return types.void(FLOATS, types.int64, types.int64, _VECTOR), emit
+    return types.void(FLOATS, types.int64, types.int64, VECTOR), emit

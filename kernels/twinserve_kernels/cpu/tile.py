@@ -7,6 +7,8 @@ shift and a mask widen them to fp32.
 Each output is a single running sum over the depth, in order, or for quantised panels a running sum
 of such sums, one for each group, times their scales. Its bits therefore depend neither on the shape
 of the tile nor on the other rows in it.
+
+INT8 panels are [depth / 2, LANES, 2], and are multiplied in integers by `integer_rows`.
 """
 # mypy: allow-untyped-defs
 
@@ -17,9 +19,18 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from twinserve_kernels.cpu.decoders import BITS, FLOAT_LANES, FP32, PLAIN, SHORTFALL, emit_decode
+from twinserve_kernels.cpu.decoders import (
+    BITS,
+    FLOAT_LANES,
+    FP32,
+    INT8,
+    INT_LANES,
+    PLAIN,
+    emit_decode,
+)
+from twinserve_kernels.cpu.integer_rows import emit_pair_products
 from twinserve_kernels.cpu.kernel import compiled
-from twinserve_kernels.cpu.pointers import CACHE_LINE, I8, I64, emit_prefetch
+from twinserve_kernels.cpu.pointers import CACHE_LINE, F32, I8, I64, emit_prefetch
 from twinserve_kernels.cpu.simd import LANES, emit_fma, emit_load, emit_splat, emit_store
 from twinserve_kernels.cpu.target import CPU_FEATURES
 from twinserve_kernels.quantized import INPUTS_MULTIPLE
@@ -35,6 +46,7 @@ class Tile:
     panels: int = 1
     storage: int = FP32
     transposed: bool = False
+    scaled: bool = False
 
     def build(self):
         """Returns `multiply(rows, first, count, depth, panels, out, ahead, ahead_step)`.
@@ -47,11 +59,11 @@ class Tile:
         Meanwhile it prefetches from `ahead`, moving on `ahead_step` bytes for each k, and likewise
         a panel's size further on for each further panel.
 
-        Quantised panels take a last argument, `(scales, their storage, group)`. The scales are
-        panels too, [p, groups, LANES].
+        If `scaled`, there is a last argument, `(scales, their storage, group, shortfall)`. The
+        scales are panels too, [p, groups, LANES], and each is multiplied by `shortfall`.
         """
-        if self.storage not in PLAIN:
-            return self._build_quantized()
+        if self.scaled:
+            return self._build_scaled()
 
         @intrinsic
         def emit_tile(_, rows, first, count, depth, panels, out, ahead, ahead_step):
@@ -65,7 +77,7 @@ class Tile:
 
         return multiply
 
-    def _build_quantized(self):
+    def _build_scaled(self):
         @intrinsic
         def emit_tile(_, rows, first, count, depth, panels, out, ahead, ahead_step, scaling):
             index = types.int64
@@ -103,7 +115,9 @@ class Tile:
         offsets = [builder.mul(column, builder.mul(depth, I64(step_bytes))) for column in columns]
         panels, ahead = (builder.bitcast(p, I8.as_pointer()) for p in (panels, ahead))
         row_starts = [] if self.transposed else [builder.load(at(rows, r)) for r in indices]
-        zeros = FLOAT_LANES(None)
+        in_integers = self.storage == INT8
+        zeros = (INT_LANES if in_integers else FLOAT_LANES)(None)
+        product = emit_pair_products if in_integers else emit_fma
         sums = [[cgutils.alloca_once_value(builder, zeros) for _ in columns] for _ in indices]
 
         def accumulate(k, odd=False):
@@ -115,11 +129,12 @@ class Tile:
                 line = at(builder.load(at(rows, k)), indices[0])
                 factors = [at(line, I64(r)) for r in range(len(indices))]
             else:
-                factors = [at(start, k) for start in row_starts]
+                word = builder.lshr(k, I64(1)) if in_integers else k
+                factors = [at(start, word) for start in row_starts]
             for factor, row_sums in zip(factors, sums, strict=True):
                 x = emit_splat(builder, builder.load(factor))
                 for weight, total in zip(weights, row_sums, strict=True):
-                    builder.store(emit_fma(builder, x, weight, builder.load(total)), total)
+                    builder.store(product(builder, x, weight, builder.load(total)), total)
 
         # A turn of the loop takes one cache line of each panel, or half of one in four bits.
         steps = min(CACHE_LINE // step_bytes, INPUTS_MULTIPLE)
@@ -129,32 +144,32 @@ class Tile:
                 k = builder.add(start, builder.mul(loop.index, I64(steps)))
                 for offset in offsets:
                     emit_prefetch(builder, at(at(ahead, offset), builder.mul(k, ahead_step)))
-                for step in range(steps):
+                for step in range(0, steps, 2 if in_integers else 1):
                     accumulate(builder.add(k, I64(step)), odd=step % 2)
                 loop_body = builder.block
             _forbid_unrolling(loop_body.terminator)
 
-        # Each sum with its panel and its place in `out`.
+        # Each sum with its row, its panel and its place in `out`.
         def results():
             for r, row_sums in enumerate(sums):
                 for p, (column, total) in enumerate(zip(columns, row_sums, strict=True)):
-                    yield total, p, at(out, builder.add(column, I64(r * self.panels)), LANES)
+                    yield total, r, p, at(out, builder.add(column, I64(r * self.panels)), LANES)
 
         if scaling is None:
             accumulate_turns(I64(0), depth)
             if steps == 2:
                 with builder.if_then(builder.trunc(depth, ir.IntType(1))):
                     accumulate(builder.sub(depth, I64(1)))
-            for total, _, target in results():
+            for total, _, _, target in results():
                 emit_store(builder, target, builder.load(total))
             return
 
-        scales, scale_storage, group = cgutils.unpack_tuple(builder, scaling, 3)
+        scales, scale_storage, group, shortfall = cgutils.unpack_tuple(builder, scaling, 4)
         groups = builder.udiv(builder.add(depth, builder.sub(group, I64(1))), group)
         is_wide = builder.icmp_signed("==", scale_storage, I64(FP32))
         scale_bytes = builder.select(is_wide, I64(4 * LANES), I64(2 * LANES))
-        for _, _, target in results():
-            emit_store(builder, target, zeros)
+        for *_, target in results():
+            emit_store(builder, target, FLOAT_LANES(None))
         with cgutils.for_range(builder, groups) as loop:
             places = [builder.add(builder.mul(column, groups), loop.index) for column in columns]
             addresses = [at(scales, builder.mul(place, scale_bytes)) for place in places]
@@ -164,22 +179,28 @@ class Tile:
             left = builder.sub(depth, start)
             is_short = builder.icmp_signed("<", left, group)
             accumulate_turns(start, builder.select(is_short, left, group))
-            factors = self._emit_scales(builder, addresses, scale_storage)
-            for total, p, target in results():
+            factors = _emit_scales(builder, addresses, scale_storage, shortfall)
+            row_scale_place = builder.add(builder.lshr(depth, I64(1)), loop.index)
+            for total, r, p, target in results():
+                term = builder.load(total)
+                if in_integers:
+                    row_scale = emit_splat(
+                        builder, builder.load(at(row_starts[r], row_scale_place))
+                    )
+                    term = builder.fmul(builder.sitofp(term, FLOAT_LANES), row_scale)
                 earlier = emit_load(builder, target, FLOAT_LANES)
-                emit_store(
-                    builder, target, emit_fma(builder, builder.load(total), factors[p], earlier)
-                )
+                emit_store(builder, target, emit_fma(builder, term, factors[p], earlier))
                 builder.store(zeros, total)
 
-    def _emit_scales(self, builder, addresses, storage):
-        scales = [cgutils.alloca_once_value(builder, FLOAT_LANES(None)) for _ in addresses]
-        for kind in PLAIN:
-            with builder.if_then(builder.icmp_signed("==", storage, I64(kind))):
-                for address, scale in zip(addresses, scales, strict=True):
-                    builder.store(emit_decode(builder, kind, address), scale)
-        shortfall = FLOAT_LANES([SHORTFALL.get(self.storage, 1.0)] * LANES)
-        return [builder.fmul(builder.load(scale), shortfall) for scale in scales]
+
+def _emit_scales(builder, addresses, storage, shortfall):
+    scales = [cgutils.alloca_once_value(builder, FLOAT_LANES(None)) for _ in addresses]
+    for kind in PLAIN:
+        with builder.if_then(builder.icmp_signed("==", storage, I64(kind))):
+            for address, scale in zip(addresses, scales, strict=True):
+                builder.store(emit_decode(builder, kind, address), scale)
+    factor = emit_splat(builder, builder.fptrunc(shortfall, F32))
+    return [builder.fmul(builder.load(scale), factor) for scale in scales]
 
 
 def _forbid_unrolling(back_edge):
