@@ -178,7 +178,8 @@ class Kernels(Protocol):
         `query` is [T, heads * dim], `head_weights` [T, heads], and `key` and `gate` [T, dim].
         The index is the last 2 * dim channels of each cached token: its key, then its gate. The
         last token of a group holds the group's key in place of its own, so a token's channels
-        never change after its own step, and travel with the rest of its KV.
+        never change after its own step, and travel with the rest of its KV. They are always of
+        `dtype`, so in an FP8 cache each takes several bytes.
         """
 
     def mla(

@@ -9,7 +9,7 @@ MAX_TOP_LOGPROBS = 20
 FP8_CACHE = torch.uint8
 """The dtype of a KV cache that holds the bits of float8_e4m3fn, which not every GPU has a type for.
 
-Values are unscaled, round to the nearest (ties to even) and saturate at 448.
+Values are unscaled, round to the nearest (ties to even) and saturate at 448, as does a NaN.
 """
 STREAMS = 4
 """How many residual streams a model has, if it has more than one."""

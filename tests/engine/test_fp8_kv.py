@@ -5,21 +5,22 @@ import torch
 
 from tests.support.local_engine import LocalEngine
 from tests.support.tiny_models import oracle_logprobs, random_prompt
-from twinserve_common.errors import StartupError
 from twinserve_engine.cache.allocator import Lease
 from twinserve_engine.cache.layout import KvPart, StatePart
 
 PROMPT = random_prompt(70)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "kimi_linear"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "kimi_linear", "glm5_next"])
 def test_it_matches_transformers_with_a_rounded_cache_however_it_is_served(tiny, family):
     model, folder = tiny(family)
     tokens = LocalEngine(folder, kv_cache_dtype="fp8").generate(PROMPT, 8)
-    ids, logprobs = [token.token_id for token in tokens], [token.logprob for token in tokens]
-    for kv_cache_dtype in "fp8", "auto":
-        expected = oracle_logprobs(model, PROMPT, ids, kv_cache_dtype)[range(8), ids].tolist()
-        assert (logprobs == pytest.approx(expected, abs=2e-3)) == (kv_cache_dtype == "fp8")
+    ids, logprobs = [t.token_id for t in tokens], torch.tensor([t.logprob for t in tokens])
+    rounded, plain = (
+        (oracle_logprobs(model, PROMPT, ids, kv)[range(8), ids] - logprobs).abs().max()
+        for kv in ("fp8", "auto")
+    )
+    assert rounded < min(2e-3, plain / 10)
     engine = LocalEngine(folder, kv_cache_dtype="fp8", chunked_prefill_size=7)
     for cached in 0, 48:
         assert engine.generate(PROMPT[:60], 1, salt=b"", resume_offsets=[60])
@@ -39,8 +40,3 @@ def test_only_kv_shrinks_and_unlike_workers_do_not_pair(tiny):
         data = torch.randint(256, (size,), dtype=torch.uint8, generator=torch.manual_seed(0))
         pool.write(lease, part, data)
         assert pool.layout.part_bytes(part) == size and torch.equal(pool.read(lease, part), data)
-
-
-def test_sparse_attention_refuses_it(tiny):
-    with pytest.raises(StartupError, match="fp8 cannot apply: sparse attention"):
-        LocalEngine(tiny("glm5_next")[1], kv_cache_dtype="fp8")

@@ -12,9 +12,10 @@ ROWS, DIM = 18, 64
 def test_every_code_and_every_tie(kernels):
     sizes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     ties = (sizes[1:] + sizes[:-1]) / 2
-    sizes = torch.cat([sizes, ties, ties * 1.0001, ties * 0.9999, torch.tensor([465.0, 1e9])])
+    beyond = torch.tensor([465.0, torch.inf, torch.nan])
+    sizes = torch.cat([sizes, ties, ties * 1.0001, ties * 0.9999, beyond])
     values = torch.cat([sizes, -sizes, torch.randn(ROWS * DIM - 2 * len(sizes))]).view(ROWS, DIM)
-    codes = values.clamp(-448, 448).to(torch.float8_e4m3fn)
+    codes = values.abs().nan_to_num(448).clamp(max=448).copysign(values).to(torch.float8_e4m3fn)
     # With queries and keys of zero, a row is the mean of the values up to it.
     qkv = inputs.floats(kernels, torch.cat([torch.zeros(ROWS, 2 * DIM), values], 1))
     means = codes.double().cumsum(0) / torch.arange(1, ROWS + 1)[:, None]

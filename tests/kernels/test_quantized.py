@@ -72,10 +72,13 @@ def test_triton_rounds_rows_to_fp8_as_torch_does(triton_kernels):
 
     launch, device = triton_kernels._launch, triton_kernels.device
     x = torch.randn(4, 1100) * torch.logspace(-5, 0, 10).repeat(110)
-    x[1] = 0
-    codes, scales = fp8_rows.narrow(launch, x.to(device), 128)
+    x[1] *= 0  # Zeros of both signs.
     expected = quantize(x, Encoding.FP8, 128)
-    assert torch.equal(codes.cpu(), expected.codes)
+    x[3, -1] = torch.nan  # It may spoil its own group, and no other.
+    codes, scales = fp8_rows.narrow(launch, x.to(device), 128)
+    assert torch.equal(
+        codes.cpu().flatten()[: -(1100 % 128)], expected.codes.flatten()[: -(1100 % 128)]
+    )
     out = fp8_rows.widen(launch, codes, scales, 128, inputs.ints(triton_kernels, [3]), x.dtype)
     torch.testing.assert_close(out[:3].cpu(), dequantize(expected)[:3], atol=0, rtol=1e-6)
 

@@ -6,7 +6,7 @@ import torch
 from tests.kernels import inputs
 from tests.kernels.reference import exact
 from twinserve_kernels.batch import PAGE_SIZE
-from twinserve_kernels.parameters import IndexParameters, MlaParameters
+from twinserve_kernels.parameters import FP8_CACHE, IndexParameters, MlaParameters
 
 HEADS, LATENT, DIM, SIZE, KEPT, CONTEXT = 3, 32, 8, 4, 40, 4400
 # By slot: none kept out, one kept out, and more groups than are ranked at once. No row ends a
@@ -23,20 +23,29 @@ def expected_tokens(history, query, head_weights, position):
     return sorted(kept) + list(range(groups * SIZE, position + 1))
 
 
-@pytest.mark.parametrize("sign", [1, -1], ids=["positive scores", "negative scores and ties"])
-def test_rows_attend_to_their_best_groups(kernels, sign, monkeypatch, request):
+@pytest.mark.parametrize(
+    "sign, is_fp8", [(1, True), (-1, False)], ids=["positive scores in fp8", "negative and tied"]
+)
+def test_rows_attend_to_their_best_groups(kernels, sign, is_fp8, monkeypatch, request):
     if "triton" in request.node.name:  # Two rows to a window.
         monkeypatch.setattr("twinserve_kernels.triton.indexer.MOST_SCORES", 2 * CONTEXT // SIZE)
     table = inputs.page_table(kernels, len(POSITIONS), CONTEXT)
-    cache = kernels.new_kv_cache(1, table.numel(), 1, LATENT + 2 * DIM).fill_(torch.nan)
+    tokens = inputs.floats(kernels, torch.randn(table.numel() * PAGE_SIZE, LATENT + 2 * DIM))
+    cache = tokens.view(1, -1, 1, PAGE_SIZE, tokens.shape[1])
+    for slot, position in POSITIONS.items():
+        unwritten = torch.arange(position, CONTEXT)
+        cache[0, table[slot, unwritten // PAGE_SIZE], 0, unwritten % PAGE_SIZE] = torch.nan
+    if is_fp8:
+        parts = cache[..., :LATENT].to(torch.float8_e4m3fn), cache[..., LATENT:]
+        cache = torch.cat([part.view(FP8_CACHE) for part in parts], -1)
 
     def history(slot):
-        return cache[0, table[slot].long()].view(CONTEXT, -1)
+        tokens = cache[0, table[slot].long()].view(CONTEXT, -1)
+        if not is_fp8:
+            return tokens
+        latents, index = tokens[:, :LATENT], tokens[:, LATENT:]
+        return torch.cat([latents.view(torch.float8_e4m3fn).float(), index.view(torch.float32)], 1)
 
-    for slot, position in POSITIONS.items():
-        tokens = history(slot)
-        tokens[:position].normal_()
-        cache[0, table[slot].long()] = tokens.view(-1, 1, PAGE_SIZE, tokens.shape[1])
     batch = inputs.decode_batch(kernels, POSITIONS, table, bucket=5)
     widths = HEADS * DIM, HEADS, DIM, DIM, HEADS * LATENT, LATENT
     index_query, weights, key, gate, query, latent = (

@@ -37,7 +37,6 @@ CASES = {
         case(KIMI, dp=2, a2a="torch", reduction="rsv"),
         case(LING, dp=2, a2a="torch", dense=1),
         case("granitemoe", dp=2, ep=2),
-        case("kimi_k25", ep=2),
         case("glm5_next", dense=1),  # The streams narrow to each rank's rows.
         case("llama"),  # Biases, which only one rank may add to a partial sum.
     ],

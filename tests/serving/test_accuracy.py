@@ -66,8 +66,10 @@ def check_embedded_and_split(name, load_oracle, prompts, layouts=()):
         assert worst_error(oracle, prompts, replies) < TOLERANCE
 
 
-# Servers are slow to start, so the largest families have one each, in test_ranks.py.
-@pytest.mark.parametrize("family", [f for f in FAMILIES if f not in ("deepseek_v3", *VISION)])
+# Servers are slow to start, so the other families have one each, in test_ranks.py.
+@pytest.mark.parametrize(
+    "family", [f for f in FAMILIES if f not in ("deepseek_v3", "qwen3_moe", *VISION)]
+)
 def test_random_models(tiny, family):
     model, folder = tiny(family)
     prompts = [random_prompt(length) for length in (1, 2, 17, 150)]

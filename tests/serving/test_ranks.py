@@ -12,6 +12,7 @@ UNLIKE_TIERS = {
     "kimi_linear": "--prefill-tp-size 2 --decode-tp-size 2 --decode-dp-size 2 --decode-ep-size 2",
     "bailing_hybrid": "--tp-size 2 --prefill-dp-size 2",
     "deepseek_v3": "--decode-tp-size 2",
+    "kimi_k25": "--prefill-tp-size 2",
     "glm5_next": "--prefill-tp-size 2",
     "qwen3_moe": "--prefill-tp-size 4 --decode-tp-size 2",
 }

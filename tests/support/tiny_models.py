@@ -174,6 +174,8 @@ def build(family, **overrides):
             ("up_proj", "up_proj.weight", "gate_proj.weight")
         ):
             tensor[..., ::7, :] *= 8  # Some channels reach SwiGLU's limit.
+        elif family == "glm5_next" and name.endswith(("down_proj", "down_proj.weight")):
+            tensor /= 8  # Or those channels would drown what attention adds.
     return model
 
 

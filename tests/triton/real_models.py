@@ -19,7 +19,7 @@ from twinserve_engine.models.model import Model
 from twinserve_engine.moe.dispatch import dispatch_nothing
 from twinserve_engine.ranks.topology import Topology
 from twinserve_kernels.batch import PAGE_SIZE, Batch, Span
-from twinserve_kernels.parameters import FP8_CACHE, Norm, SamplingRows
+from twinserve_kernels.parameters import Norm, SamplingRows
 from twinserve_kernels.quantized import Encoding, quantize
 from twinserve_kernels.triton import fp8_rows
 from twinserve_kernels.triton.all_reduce import MOST_ROWS, Peers, all_reduce_add_norm
@@ -52,17 +52,13 @@ def every_step(launch):
         _fuse_all_reduce(launch, config.hidden_size)
     for encoding in Encoding:
         _quantized_products(launch, encoding, 1, 64, 1024, 8192)
-    _what_only_glm_has(launch)
-    fp8_cache_steps(launch)
-
-
-def fp8_cache_steps(launch):
-    for config in map(read_config, MODELS[1:]):
-        stage = config.stages[min(config.kv_layers)]
-        model = MetaModel(dataclasses.replace(config, stages=(stage,)), launch, FP8_CACHE)
-        model.prefill(Span(65_536, 8192))
-        model.decode(64)
-        model.hand_off()
+    _fp8_rows(launch)
+    for model in "kimi-linear-48b", "qwen3-30b-a3b", "deepseek-r1", "glm-5.3-flash":
+        for is_fp8 in False, True:
+            attention = _attention_alone(launch, model, is_fp8)
+            attention.prefill(Span(65_536, 8192))
+            attention.decode(64)
+            attention.hand_off()
 
 
 def typical_steps(launch):
@@ -79,9 +75,14 @@ def typical_steps(launch):
     _quantized_products(launch, Encoding.INT4, 1)
     _quantized_products(launch, Encoding.FP4, 64)
     _quantized_products(launch, Encoding.INT8, 1)
-    codes, scales = fp8_rows.narrow(launch, _floats(64, 7168).bfloat16(), 128)
-    fp8_rows.widen(launch, codes, scales, 128, _ints(1), torch.bfloat16)
-    _what_only_glm_has(launch)
+    _fp8_rows(launch)
+    # GLM's indexer and residual streams, then each way to write and read an FP8 cache.
+    _attention_alone(launch, "glm-5.3-flash", is_fp8=False).prefill(Span(65_536, 8192))
+    for name in "ling-3.0-tiny", "qwen3-30b-a3b":
+        _attention_alone(launch, name, is_fp8=True).prefill(Span(65_536, 8192))
+    sparse = _attention_alone(launch, "glm-5.3-flash", is_fp8=True)
+    sparse.decode(64)
+    sparse.hand_off()
 
 
 def _quantized_products(launch, encoding, *row_counts, hidden=7168, width=2048):
@@ -99,11 +100,15 @@ def _quantized_products(launch, encoding, *row_counts, hidden=7168, width=2048):
         kernels.experts(x, experts, _ints(rows, 8), _floats(rows, 8), 10.0, None, batch)
 
 
-def _what_only_glm_has(launch):
-    config = read_config("glm-5.3-flash")
-    (sparse,) = config.kv_layers
-    model = MetaModel(dataclasses.replace(config, stages=(config.stages[sparse],)), launch)
-    model.prefill(Span(65_536, 8192))
+def _fp8_rows(launch):
+    codes, scales = fp8_rows.narrow(launch, _floats(64, 7168).bfloat16(), 128)
+    fp8_rows.widen(launch, codes, scales, 128, _ints(1), torch.bfloat16)
+
+
+def _attention_alone(launch, model, is_fp8):
+    config = read_config(model)
+    stage = config.stages[min(config.kv_layers)]
+    return MetaModel(dataclasses.replace(config, stages=(stage,)), launch, is_fp8)
 
 
 def _fuse_all_reduce(launch, width, ranks=8):
@@ -129,7 +134,7 @@ class _MetaWeights:
 
 
 class MetaModel:
-    def __init__(self, config, launch, kv_dtype=None):
+    def __init__(self, config, launch, is_fp8=False):
         self._config = config
         self._kernels = kernels = TritonKernels(META, torch.bfloat16, launch)
         source = _MetaWeights(config)
@@ -137,8 +142,8 @@ class MetaModel:
         self._model = Model(
             config, source, kernels, Topology(), dispatch_nothing, 1, lambda _: None, **balanced
         )
-        layout = CacheLayout.of(config, torch.bfloat16)
-        self._kv = kernels.new_kv_cache(8, PAGES, layout.kv.heads, layout.kv.width, kv_dtype)
+        layout = CacheLayout.of(config, torch.bfloat16, is_fp8)
+        self._kv = kernels.new_kv_cache(8, PAGES, layout.kv.heads, layout.kv.width, layout.kv_dtype)
         states = (
             _floats(SLOTS, *layout.state.conv).bfloat16(),
             _floats(SLOTS, *layout.state.recurrent),

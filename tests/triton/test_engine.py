@@ -72,7 +72,13 @@ def cpu_device(kernels):
 
 
 @pytest.mark.parametrize(
-    ("family", "kv"), [*((family, "auto") for family in SMALL), ("kimi_linear", "fp8")]
+    ("family", "kv"),
+    [
+        ("bailing_hybrid", "auto"),
+        ("glm5_next", "fp8"),
+        ("kimi_linear", "fp8"),
+        ("qwen3_moe", "auto"),
+    ],
 )
 def test_a_model_matches_transformers(tmp_path, monkeypatch, family, kv):
     # Where fla is installed, transformers would hand it CPU tensors.

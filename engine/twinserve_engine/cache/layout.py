@@ -9,7 +9,6 @@ from torch import Tensor
 
 from twinserve_common.errors import StartupError
 from twinserve_engine.layers.block import KvShape, StateShape
-from twinserve_engine.layers.mla import MlaConfig
 from twinserve_engine.models.config import ModelConfig
 from twinserve_kernels.parameters import FP8_CACHE
 
@@ -38,7 +37,7 @@ Part: TypeAlias = KvPart | StatePart
 class CacheLayout:
     dtype: torch.dtype
     kv_layers: int
-    kv: KvShape
+    kv: KvShape  # in elements of `kv_dtype`
     state_layers: int
     state: StateShape
     # Whether KV is narrower than `dtype`. KDA's state never is.
@@ -47,6 +46,8 @@ class CacheLayout:
     @staticmethod
     def of(config: ModelConfig, dtype: torch.dtype, is_fp8: bool = False) -> "CacheLayout":
         (kv,) = set(config.kv_layers.values()) or {KvShape(1, 1)}
+        if is_fp8:
+            kv = KvShape(kv.heads, kv.width + kv.exact_width * (dtype.itemsize - 1))
         (state,) = set(config.state_layers.values()) or {StateShape(0, 0, 0)}
         return CacheLayout(
             dtype, len(config.kv_layers), kv, len(config.state_layers), state, is_fp8
@@ -122,12 +123,9 @@ def choose_fp8(config: ModelConfig, kv_cache_dtype: str) -> bool:
     """Whether --kv-cache-dtype asks for FP8, which is refused where it cannot apply."""
     if kv_cache_dtype == "auto":
         return False
-    blocks = (stage.block for stage in config.stages)
     if not config.kv_layers:
         reason = "this model has no KV cache"
-    elif any(isinstance(block, MlaConfig) and block.indexer for block in blocks):
-        reason = "sparse attention keeps its index in the cache, at full precision"
-    elif any(shape.width % 4 for shape in config.kv_layers.values()):
+    elif any((kv.width - kv.exact_width) % 4 for kv in config.kv_layers.values()):
         reason = "this model's cached channels are not a multiple of 4"
     else:
         return True

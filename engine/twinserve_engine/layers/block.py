@@ -27,6 +27,9 @@ class KvShape:
 
     heads: int
     width: int
+    # How many of the last channels an FP8 cache leaves unrounded: sparse attention's index, in
+    # which a small error would change the tokens that are picked.
+    exact_width: int = 0
 
 
 @dataclass(frozen=True)

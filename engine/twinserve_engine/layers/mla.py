@@ -33,7 +33,7 @@ class MlaConfig:
     @property
     def kv_shape(self) -> KvShape:
         index_width = 2 * self.indexer.dim if self.indexer else 0
-        return KvShape(1, self.latent_dim + self.rope_dim + index_width)
+        return KvShape(1, self.latent_dim + self.rope_dim + index_width, index_width)
 
     def shard(self, sharding: Sharding) -> Self:
         """The latent has no head axis, so every rank of a replica keeps the whole KV cache."""

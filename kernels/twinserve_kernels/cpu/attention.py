@@ -200,12 +200,16 @@ def attend_selected(
     row, size, partial_size = queries.first_row, selected.size, (2 + layout.value_dim) * LANES
     panel, tokens = stack_floats((1 + layout.key_dim) * LANES), stack_pointers(BLOCK)
     total, partial = stack_floats(partial_size), stack_floats(partial_size)
+    widened = stack_floats(BLOCK * layout.key_dim * cache.is_fp8)
     _gather(queries, attention, cache, panel)
     groups, end = selected.groups + row * stride, selected.last[row] + 1
     for start in range(0, end, BLOCK):
         for t in range(BLOCK):
             group, place = divmod(min(start + t, end - 1), size)
             tokens[t] = cached_token(cache, row, 0, groups[group] * size + place)
+            if cache.is_fp8:
+                widen(widened + t * layout.key_dim, tokens[t], layout.key_dim)
+                tokens[t] = widened + t * layout.key_dim
         # No token's place in the selection is past the row's position, so none is masked. A full
         # vector of queries takes the form of product that needs no two tokens to be adjacent.
         block = Block(start, min(BLOCK, end - start), tokens, tokens)

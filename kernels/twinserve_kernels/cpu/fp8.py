@@ -16,7 +16,7 @@ _REBIAS = (127 - 7) << 3
 def narrow(target: Floats, source: Floats, count: int) -> None:
     codes = as_bytes(target)
     for i in range(count):
-        size = min(abs(source[i]), float32(_LARGEST))
+        size = abs(source[i]) if abs(source[i]) < _LARGEST else float32(_LARGEST)
         if size < _LEAST_NORMAL:  # The sum's last place is one step, so adding rounds to steps.
             code = int64(bits_of_float(size + float32(_SUBNORMAL_STEP * 2**23))) & 0xF
         else:

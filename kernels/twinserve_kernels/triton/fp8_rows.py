@@ -7,6 +7,7 @@ from torch import Tensor
 
 from twinserve_kernels.quantized import Encoding
 from twinserve_kernels.triton.decoders import decode
+from twinserve_kernels.triton.kv_cache import narrow as to_codes
 from twinserve_kernels.triton.launcher import Launcher
 
 _BLOCK = 1024
@@ -50,15 +51,7 @@ def _narrow(
     columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     values = tl.load(x + row * x_stride + columns, columns < WIDTH, other=0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) * (1 / 448)
-    size = tl.abs(values) / scale[:, None]
-    # Not every GPU has e4m3. Adding a number whose last bit is worth a code's last bit rounds to
-    # the nearest code, and the result's bits are then a shifted fp16's.
-    power = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    large = tl.maximum(power, 1 / 64) * 1048576.0
-    rounded = (size + large) - large
-    bits = (rounded * (1 / 256)).to(tl.float16).to(tl.int16, bitcast=True) >> 7
-    code = bits | tl.where(values < 0, 128, 0)
-    tl.store(codes + row * WIDTH + columns, code.to(tl.uint8), columns < WIDTH)
+    tl.store(codes + row * WIDTH + columns, to_codes(values / scale[:, None]), columns < WIDTH)
     tl.store(scales + row * GROUPS + groups, scale, groups < GROUPS)
 
 

@@ -37,6 +37,7 @@ def select_tokens(
     batch: Batch,
 ) -> Selection:
     rows, located = len(query), batch_arguments(batch)
+    cache = cache.view(key.dtype)
     index = cache[..., -2 * layer.dim :]
     form = {"DIM": layer.dim, "WIDTH": cache.shape[-1], "SIZE": layer.group_size}
     launch(

@@ -64,7 +64,7 @@ def widen(values):
 @triton.jit
 def narrow(values):
     """fp32 as FP8 codes: a sign, 4 bits of exponent with a bias of 7, and 3 of mantissa."""
-    size = tl.minimum(tl.abs(values), 448.0)
+    size = tl.where(tl.abs(values) < 448.0, tl.abs(values), 448.0)
     bits = size.to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)
     # The last place of 2^14 is one step between subnormal codes, so adding it rounds to steps.
