@@ -152,7 +152,7 @@ class _IdleTier:
         self.step_seconds = self.step_ended = 0.0
         self._device = loaded.device
 
-    def launch(self) -> LaunchedStep | None:
+    def launch(self, finish_launched: object) -> LaunchedStep | None:
         if not (chunks := self.scheduler.next_chunks()):
             return None
         time.sleep(self.step_seconds)

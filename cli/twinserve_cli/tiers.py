@@ -1,11 +1,31 @@
 """Puts a worker's tiers together, with no network."""
 
+from collections.abc import Callable
+from functools import partial
+
 from twinserve_common.settings import WorkerSettings
-from twinserve_decode.runner import DecodeRunner
+from twinserve_decode import runner as decode_runner
 from twinserve_decode.tier import DecodeTier
-from twinserve_engine.loading import LoadedModel
+from twinserve_engine.devices.interface import Device
+from twinserve_engine.loading import LoadedModel, load_model
 from twinserve_engine.transport.local import LocalTransport
+from twinserve_prefill import runner as prefill_runner
 from twinserve_prefill.tier import PrefillTier
+
+
+def load_for_role(
+    role: str,
+    settings: WorkerSettings,
+    report: Callable[[str], None] = lambda progress: None,
+    device: Device | None = None,
+) -> LoadedModel:
+    declarations = {
+        "prefill": prefill_runner.declare_boundaries,
+        "decode": decode_runner.declare_boundaries,
+    }
+    boundaries = [declare for tier, declare in declarations.items() if role in (tier, "embedded")]
+    rehearsal = partial(rehearse, role, settings)
+    return load_model(settings, report, rehearsal, device, role != "decode", boundaries)
 
 
 def embed_tiers(loaded: LoadedModel, settings: WorkerSettings) -> tuple[DecodeTier, PrefillTier]:
@@ -20,4 +40,4 @@ def rehearse(role: str, settings: WorkerSettings, loaded: LoadedModel) -> None:
     if role != "decode":
         PrefillTier(loaded, settings)
     if role != "prefill":
-        DecodeRunner(loaded, largest_graph=0)
+        decode_runner.DecodeRunner(loaded, largest_graph=0)

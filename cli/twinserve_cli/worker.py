@@ -18,7 +18,7 @@ from twinserve.v1 import worker_pb2_grpc
 from twinserve_cli.membership import advertised_address, hold_lease
 from twinserve_cli.rank import Started
 from twinserve_cli.stopping import run_until_stopped
-from twinserve_cli.tiers import embed_tiers, rehearse
+from twinserve_cli.tiers import embed_tiers, load_for_role
 from twinserve_common.errors import StartupError
 from twinserve_common.listening import listen_if_asked
 from twinserve_common.rpc import RequireWorkerId, add_health_and_reflection, new_server
@@ -31,7 +31,7 @@ from twinserve_decode.grammars import GrammarCompiler
 from twinserve_decode.servicer import DecodeServicer
 from twinserve_decode.tier import DecodeTier
 from twinserve_engine.health import WorkerHealth
-from twinserve_engine.loading import LoadedModel, load_model
+from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop
 from twinserve_engine.servicer import WorkerServicer
 from twinserve_engine.telemetry import WorkerTelemetry
@@ -66,9 +66,7 @@ async def run_worker(
         server, port = new_server(
             endpoint.host, endpoint.port, guards, credentials.server_tls, pings_clients=True
         )
-    loaded = load_model(
-        settings, on_progress, partial(rehearse, role, settings), prefills=role != "decode"
-    )
+    loaded = load_for_role(role, settings, on_progress)
     engine = EngineLoop(loaded.after_step)
     tiers = _build_tiers(role, loaded, settings, engine)
     # A full collection would otherwise walk all of torch's objects in the middle of a stream.

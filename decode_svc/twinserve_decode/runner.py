@@ -12,7 +12,6 @@ from twinserve_decode.logit_edits import LogitEditor, gather_edits
 from twinserve_decode.scheduler import ROLE, Row
 from twinserve_decode.staging import Input, StagedStep
 from twinserve_engine.boundaries.forward import Forward
-from twinserve_engine.boundaries.fused import choose_fused_entries
 from twinserve_engine.boundaries.plan import Policy, Stack, choose_reduction, declare_stack
 from twinserve_engine.devices.interface import Marker
 from twinserve_engine.loading import LoadedModel
@@ -49,20 +48,13 @@ def bucket_sizes(largest: int) -> list[int]:
 
 
 class DecodeRunner:
-    def __init__(self, loaded: LoadedModel, largest_graph: int, fuses: bool = False) -> None:
+    def __init__(self, loaded: LoadedModel, largest_graph: int) -> None:
         """Buckets past `largest_graph` are launched kernel by kernel instead of captured."""
         self._loaded = loaded
         self._topology = topology = loaded.world.topology
         self._communicator = loaded.world.communicator(ROLE)
         stack, policy = declare_boundaries(loaded.model.config, topology)
-        self._forward = Forward(
-            stack,
-            policy,
-            loaded.model,
-            loaded.pool.shard.layer_caches,
-            self._communicator,
-            choose_fused_entries(stack, policy, loaded.model, self._communicator) if fuses else (),
-        )
+        self._forward = Forward(loaded, self._communicator, stack, policy)
         slots, defaults = loaded.capacity.slots, loaded.device.defaults
         # Where a replica's ranks each own a slice of its rows, the slices must be equal.
         is_sliced = topology.replicas > 1 or min(topology.dense.size, topology.moe.size) == 1
@@ -90,7 +82,7 @@ class DecodeRunner:
         self._shape_everywhere = share(f"{ROLE} shaped sampling", self._sample_shaped)
 
     def launch(
-        self, rows: Sequence[Row], finish_previous: Callable[[], None] = lambda: None
+        self, rows: Sequence[Row], finish_launched: Callable[[], None] = lambda: None
     ) -> tuple[Marker, Callable[[], list[ScoredToken]]]:
         """Queues one step. The function reads its tokens, once the marker is reached."""
         self._loaded.pool.map_pages(row.lease for row in rows)
@@ -100,7 +92,7 @@ class DecodeRunner:
         else:
             # Shaping needs the previous step's tokens. The device runs the forward pass meanwhile.
             self._forward_everywhere(staged.inputs)
-            finish_previous()
+            finish_launched()
             shaped = [
                 (place, row.request.shaper, row.request.choice.top_logprobs is not None)
                 for place, row in zip(staged.places, rows, strict=True)

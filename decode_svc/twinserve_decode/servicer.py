@@ -17,7 +17,7 @@ from twinserve_decode.shaping import Shaper, Shaping
 from twinserve_decode.spans import DecodeSpans
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop
-from twinserve_engine.servicer import check_tokens, write_token
+from twinserve_engine.servicer import check_length, check_token_ids, write_token
 from twinserve_engine.telemetry import WorkerTelemetry
 from twinserve_kernels.parameters import MAX_TOP_LOGPROBS
 
@@ -103,14 +103,16 @@ class DecodeServicer(worker_pb2_grpc.DecodeServicer):
             prefill_address=add.prefill_address,
             deliver=deliver,
         )
-        check_tokens(self._loaded, request.token_ids, request.final_length)
+        check_token_ids(self._loaded, request.token_ids)
+        check_length(self._loaded, len(request.token_ids))
         if len(request.token_ids) >= request.final_length:
             raise ValueError("max_tokens leaves nothing to generate")
+        check_length(self._loaded, request.final_length)
         return replace(request, shaper=self._shaper(add)) if choice.HasField("shaping") else request
 
     def _shaper(self, add: worker_pb2.AddRequest) -> Shaper:
         asked = add.choice.shaping
-        check_tokens(self._loaded, [0, *asked.logit_bias, *add.stop_token_ids], 0)
+        check_token_ids(self._loaded, [*asked.logit_bias, *add.stop_token_ids])
         prompt, generated = add.token_ids[: add.prompt_length], add.token_ids[add.prompt_length :]
         grammar = None
         if asked.grammar:

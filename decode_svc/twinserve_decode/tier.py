@@ -1,7 +1,6 @@
 """The decode tier as the engine loop sees it."""
 
 from collections.abc import Callable
-from functools import cache
 
 from twinserve_common.settings import WorkerSettings
 from twinserve_decode.runner import DecodeRunner
@@ -17,30 +16,16 @@ class DecodeTier:
     def __init__(self, loaded: LoadedModel, settings: WorkerSettings, transport: Transport) -> None:
         self._allocator = loaded.pool.allocator
         largest_graph = settings.cuda_graph_max_bs or _DEFAULT_LARGEST_GRAPH
-        self._runner = DecodeRunner(loaded, largest_graph, settings.enable_fused_all_reduce)
+        self._runner = DecodeRunner(loaded, largest_graph)
         self.scheduler = DecodeScheduler(self._allocator, transport)
-        self._finish_previous: Callable[[], None] = lambda: None
 
-    def launch(self) -> LaunchedStep | None:
+    def launch(self, finish_launched: Callable[[], None]) -> LaunchedStep | None:
         rows = self.scheduler.next_rows()
         if not rows:
             return None
-        marker, read_tokens = self._runner.launch(rows, self._finish_previous)
-
-        @cache  # The next step may need this one's tokens before the loop comes to it.
-        def finish() -> None:
-            marker.wait()
-            self.scheduler.complete(rows, read_tokens())
-
-        self._finish_previous = finish
-        return LaunchedStep(marker, finish)
+        marker, read_tokens = self._runner.launch(rows, finish_launched)
+        return LaunchedStep(marker, lambda: self.scheduler.complete(rows, read_tokens()))
 
     def load(self) -> TierLoad:
-        return TierLoad(
-            ROLE,
-            self.scheduler.running,
-            self.scheduler.waiting,
-            self._allocator.pages_held[ROLE],
-            self._allocator.slots_held[ROLE],
-            self.scheduler.preemptions,
-        )
+        preemptions = self.scheduler.preemptions
+        return TierLoad.of(ROLE, self.scheduler, self._allocator, preemptions=preemptions)

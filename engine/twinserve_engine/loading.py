@@ -1,8 +1,7 @@
 """From settings to a model and its cache pool, on a device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -10,10 +9,11 @@ from twinserve_common.errors import StartupError
 from twinserve_common.identity import fingerprint
 from twinserve_common.model_files import fetch_metadata, fetch_weights
 from twinserve_common.settings import WorkerSettings
-from twinserve_engine.boundaries.plan import choose_reduction
+from twinserve_engine.boundaries.fused import require_fusable, require_nvidia
+from twinserve_engine.boundaries.plan import Policy, Stack
 from twinserve_engine.cache.layout import CacheLayout, choose_fp8
 from twinserve_engine.cache.pool import CachePool
-from twinserve_engine.cache.sizing import DEFAULT_SLOTS, Capacity, gigabytes, plan_capacity
+from twinserve_engine.cache.sizing import Capacity, gigabytes, plan_capacity
 from twinserve_engine.devices.interface import Device
 from twinserve_engine.devices.selection import open_device
 from twinserve_engine.layers.block import WeightSource
@@ -24,10 +24,8 @@ from twinserve_engine.models.families import read_model_config
 from twinserve_engine.models.model import Model
 from twinserve_engine.models.quantizing import QuantizingSource, with_quantization
 from twinserve_engine.moe.balancer import ExpertBalancer
-from twinserve_engine.moe.block import MoeConfig
-from twinserve_engine.moe.dispatch import Dispatcher, TorchDispatcher, dispatch_nothing
-from twinserve_engine.moe.mori import MoriDispatcher, import_mori
 from twinserve_engine.moe.recorder import ExpertRecorder
+from twinserve_engine.moe.setup import ExpertSetup
 from twinserve_engine.ranks.topology import Topology
 from twinserve_engine.ranks.world import World, join_world
 
@@ -43,6 +41,7 @@ class LoadedModel:
     model: Model
     pool: CachePool
     capacity: Capacity
+    fuses_all_reduce: bool
     recorder: ExpertRecorder | None = None
     balancer: ExpertBalancer | None = None
     # Equal among workers that can continue each other's requests.
@@ -61,22 +60,25 @@ def load_model(
     rehearse: Callable[[LoadedModel], object] = lambda loaded: None,
     device: Device | None = None,
     prefills: bool = True,
+    boundaries: Sequence[Callable[[ModelConfig, Topology], tuple[Stack, Policy]]] = (),
 ) -> LoadedModel:
     """Whatever can be refused is refused before the slow parts begin.
 
     `rehearse` runs the largest steps on a pool with only its scratch page and slot, and the real
-    pool gets the memory that they leave.
+    pool gets the memory that they leave. `boundaries` declares those of each tier to be run.
     """
     folder = fetch_metadata(settings.model, settings.revision)
     stored_config = read_model_config(folder)
     config = with_quantization(stored_config, settings.quantization)
     topology = Topology(settings.parallelism, settings.rank)
     shard = config.shard(topology)
-    choose_reduction(config, topology, ragged=True)
+    declared = [declare(config, topology) for declare in boundaries]
+    if fuses := settings.enable_fused_all_reduce:
+        for stack, policy in declared:
+            require_fusable(stack, policy)
+        require_nvidia(settings.device)
     is_fp8 = choose_fp8(config, settings.kv_cache_dtype)
-    counts_experts = settings.enable_eplb or settings.expert_distribution_recorder_mode != "none"
-    _check_expert_flags(settings, shard, topology, counts_experts)
-    mori = import_mori(settings.device) if topology.flags.moe_a2a_backend == "mori" else None
+    experts = ExpertSetup(settings, shard, topology)
     asked_dtype = _DTYPES.get(settings.dtype)
     checkpoint, shards = None, []
     if settings.load_format != "dummy":
@@ -97,85 +99,40 @@ def load_model(
     join_world(settings, device.kernels.device)
     world = World(topology)
     # Before free memory is measured, as mori takes a heap.
-    dispatch = _open_dispatcher(mori, world, device, shard, settings, prefills)
+    dispatch = experts.open_dispatcher(world, device, prefills)
 
     held_before = device.memory_held()
     budget = settings.memory_budget or _memory_for(weight_bytes, device, world, settings)
     layout = CacheLayout.of(shard, device.kernels.dtype, is_fp8)
-    capacity = plan_capacity(layout, budget - weight_bytes, config.max_positions, settings)
+    memory = budget - weight_bytes
+    # Rotary tables are as long as the context, which planning again can only shorten.
+    context = plan_capacity(layout, memory, config.max_positions, settings).context_length
+    capacity = plan_capacity(layout, memory - config.rotary_bytes(context), context, settings)
     model = Model(
         config,
+        shard,
         source,
         device.kernels,
         topology,
         dispatch,
         capacity.context_length,
         lambda loaded: report(f"loading weights, {loaded * 100 // len(config.stages)}%"),
-        counts_experts=counts_experts,
-        moves_experts=settings.enable_eplb,
+        counts_experts=experts.counts,
+        moves_experts=experts.moves,
     )
     if device.defaults.warms_up:
         report("warming up (slow only the first time)")
-        scratch = CachePool(config, device, replace(capacity, pages=0, slots=0), world, is_fp8)
-        rehearse(LoadedModel(world, device, model, scratch, capacity))
+        empty = replace(capacity, pages=0, slots=0)
+        scratch = CachePool(config, shard, device, empty, world, is_fp8)
+        rehearse(LoadedModel(world, device, model, scratch, capacity, fuses))
         memory = world.minimum(budget - (device.memory_held() - held_before))
         capacity = plan_capacity(layout, memory, capacity.context_length, settings)
-    pool = CachePool(config, device, capacity, world, is_fp8)
-    recorder = ExpertRecorder(model.expert_layers, world) if counts_experts else None
-    balancer = None
-    if recorder and settings.enable_eplb:
-        balancer = ExpertBalancer(recorder, world, settings.eplb_rebalance_num_iterations)
+    pool = CachePool(config, shard, device, capacity, world, is_fp8)
+    recorder, balancer = experts.watch(model.expert_layers, world)
     dtypes = [str(dtype), str(layout.dtype), str(layout.kv_dtype), settings.quantization]
     identity = fingerprint(folder, shards, dtypes)
-    return LoadedModel(world, device, model, pool, capacity, recorder, balancer, identity, budget)
-
-
-def _expert_layers(config: ModelConfig) -> list[MoeConfig]:
-    return [stage.block for stage in config.stages if isinstance(stage.block, MoeConfig)]
-
-
-def _check_expert_flags(
-    settings: WorkerSettings, config: ModelConfig, topology: Topology, counts_experts: bool
-) -> None:
-    is_given = {
-        "--enable-eplb": settings.enable_eplb,
-        "--expert-distribution-recorder-mode": counts_experts,
-        "--ep-num-redundant-experts": topology.flags.ep_num_redundant_experts,
-        "--moe-a2a-backend": topology.dispatches,
-    }
-    for flag, given in is_given.items():
-        if given and not _expert_layers(config):
-            raise StartupError(f"{flag} cannot apply: {settings.model} has no expert layers")
-    if settings.enable_eplb and topology.expert_groups == 1:
-        raise StartupError("--enable-eplb needs --ep-size above 1, in every worker")
-
-
-def _open_dispatcher(
-    mori: Any,
-    world: World,
-    device: Device,
-    shard: ModelConfig,
-    settings: WorkerSettings,
-    prefills: bool,
-) -> Dispatcher:
-    topology = world.topology
-    if not topology.dispatches:
-        return dispatch_nothing
-    if mori is None:
-        return TorchDispatcher(world.communicator("experts"))
-    replica_rows = [settings.max_running_requests or DEFAULT_SLOTS]
-    if prefills:
-        replica_rows.append(settings.chunked_prefill_size or device.defaults.chunk_tokens)
-    return MoriDispatcher(
-        mori,
-        world.communicator("experts"),
-        _expert_layers(shard)[0],
-        shard.hidden_size,
-        device.kernels.dtype,
-        capacities=[-(-rows // topology.replica_size) for rows in replica_rows],
-        ranks_per_machine=min(topology.size, settings.local_count),
-        device=device.kernels.device,
-        fp8_group=shard.expert_fp8_group,
+    return LoadedModel(
+        world, device, model, pool, capacity, fuses, recorder, balancer, identity, budget
     )
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import ParamSpec, Protocol
+from typing import ParamSpec, Protocol, Self
 
+from twinserve_engine.cache.allocator import Allocator
 from twinserve_engine.devices.interface import Marker
 
 _Arguments = ParamSpec("_Arguments")
@@ -20,6 +21,14 @@ class LaunchedStep:
     finish: Callable[[], None]
 
 
+class Scheduler(Protocol):
+    @property
+    def running(self) -> int: ...
+
+    @property
+    def waiting(self) -> int: ...
+
+
 @dataclass(frozen=True)
 class TierLoad:
     role: str
@@ -30,10 +39,18 @@ class TierLoad:
     preemptions: int = 0
     queued_tokens: int = 0
 
+    @classmethod
+    def of(cls, role: str, scheduler: Scheduler, allocator: Allocator, **counts: int) -> Self:
+        held = allocator.pages_held[role], allocator.slots_held[role]
+        return cls(role, scheduler.running, scheduler.waiting, *held, **counts)
+
 
 class Tier(Protocol):
-    def launch(self) -> LaunchedStep | None:
-        """Queues the tier's next step, if it has one. The previous one may still be running."""
+    def launch(self, finish_launched: Callable[[], None]) -> LaunchedStep | None:
+        """Queues the tier's next step, if it has one.
+
+        The previous one may still be running. A step that needs its result calls `finish_launched`.
+        """
 
     def load(self) -> TierLoad:
         """Safe to call from any thread."""
@@ -73,7 +90,7 @@ class EngineLoop:
             for _ in range(self._commands.qsize()):
                 self._commands.get()()
                 busy = True
-            if (step := tier.launch()) is not None:
+            if (step := tier.launch(self._finish_launched)) is not None:
                 busy = True
                 self._launched.append(step)
                 # The host stays one step ahead of the device, and no more.
@@ -84,6 +101,10 @@ class EngineLoop:
             self._finish_oldest()
             return True
         return busy
+
+    def _finish_launched(self) -> None:
+        while self._launched:
+            self._finish_oldest()
 
     def _finish_oldest(self) -> None:
         step = self._launched.popleft()

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict
 
@@ -87,14 +87,18 @@ def _record_experts(
     return reply
 
 
-def check_tokens(loaded: LoadedModel, token_ids: Sequence[int], final_length: int) -> None:
-    """Raises ValueError for a sequence that kernels, which index unchecked, must never see."""
-    if not token_ids:
+def check_token_ids(loaded: LoadedModel, token_ids: Iterable[int]) -> None:
+    """Raises ValueError for ids that kernels, which index unchecked, must never see."""
+    if (highest := max(token_ids, default=0)) >= loaded.model.config.vocab_size:
+        raise ValueError(f"token id {highest} is outside the vocabulary")
+
+
+def check_length(loaded: LoadedModel, tokens: int) -> None:
+    """Likewise for the length of a sequence."""
+    if not tokens:
         raise ValueError("token_ids is empty")
-    if max(token_ids) >= loaded.model.config.vocab_size:
-        raise ValueError(f"token id {max(token_ids)} is outside the vocabulary")
-    if final_length > (limit := loaded.capacity.context_length):
-        raise ValueError(f"{final_length} tokens are past this worker's context of {limit}")
+    if tokens > (limit := loaded.capacity.context_length):
+        raise ValueError(f"{tokens} tokens are past this worker's context of {limit}")
 
 
 def write_token(entry: worker_pb2.DecodeOutput, token: ScoredToken) -> None:

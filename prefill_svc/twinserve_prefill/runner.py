@@ -7,7 +7,6 @@ import numpy as np
 from torch import Tensor
 
 from twinserve_engine.boundaries.forward import Forward
-from twinserve_engine.boundaries.fused import choose_fused_entries
 from twinserve_engine.boundaries.plan import Policy, Stack, choose_reduction, declare_stack
 from twinserve_engine.boundaries.rows import StepRows
 from twinserve_engine.cache.allocator import Lease
@@ -30,16 +29,14 @@ def declare_boundaries(config: ModelConfig, topology: Topology) -> tuple[Stack, 
 
 
 class PrefillRunner:
-    def __init__(self, loaded: LoadedModel, fuses: bool = False) -> None:
+    def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
         self._topology = loaded.world.topology
-        config = loaded.model.config
-        stack, policy = declare_boundaries(config, self._topology)
-        self._communicator = communicator = loaded.world.communicator(ROLE)
-        fused = choose_fused_entries(stack, policy, loaded.model, communicator) if fuses else ()
-        parts = policy, loaded.model, loaded.pool.shard.layer_caches, communicator, fused
-        self._forward = Forward(stack, *parts)
-        self._forward_to_head = Forward(declare_stack(config, self._topology, True), *parts)
+        stack, policy = declare_boundaries(loaded.model.config, self._topology)
+        whole_stack = declare_stack(loaded.model.config, self._topology, feeds_head=True)
+        self._communicator = loaded.world.communicator(ROLE)
+        self._forward = Forward(loaded, self._communicator, stack, policy)
+        self._forward_to_head = Forward(loaded, self._communicator, whole_stack, policy)
         self._compute_everywhere = loaded.world.share(ROLE, self._compute)
 
     def run(self, chunks: list[Chunk]) -> Callable[[], None]:

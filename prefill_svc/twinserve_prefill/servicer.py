@@ -10,7 +10,7 @@ from twinserve_common.mailbox import Mailbox
 from twinserve_common.prefixes import prefix_digests
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop
-from twinserve_engine.servicer import check_tokens, write_token
+from twinserve_engine.servicer import check_length, check_token_ids, write_token
 from twinserve_engine.telemetry import WorkerTelemetry
 from twinserve_engine.transport.grpc_sender import serve_fetch
 from twinserve_engine.transport.nixl import NixlLender
@@ -44,8 +44,8 @@ class PrefillServicer(worker_pb2_grpc.PrefillServicer):
     ) -> worker_pb2.RunResponse:
         arrived_at, token_ids = time.monotonic(), list(request.token_ids)
         try:
-            check_tokens(self._loaded, token_ids, len(token_ids))
-            check_tokens(self._loaded, [request.scoring.next_token_id], 0)
+            check_length(self._loaded, len(token_ids))
+            check_token_ids(self._loaded, [*token_ids, request.scoring.next_token_id])
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         outcome: Mailbox[str | None] = Mailbox()

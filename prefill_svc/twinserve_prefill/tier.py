@@ -28,7 +28,7 @@ class PrefillTier:
         weights = config.active_weights(config.stages)
         self._work_model = WorkModel(weights / max(config.attention_products, 1))
         self._pacer = Pacer(device.defaults.shared_chunk_seconds)
-        self._runner = PrefillRunner(loaded, settings.enable_fused_all_reduce)
+        self._runner = PrefillRunner(loaded)
         chunk_tokens = settings.chunked_prefill_size or device.defaults.chunk_tokens
         page_bytes = PAGE_SIZE * max(loaded.pool.shard.layout.token_bytes, 1)
         most_pages = min(loaded.capacity.pages, device.defaults.prefix_cache_bytes / page_bytes)
@@ -37,7 +37,7 @@ class PrefillTier:
         if device.defaults.warms_up:
             self._runner.warm_up(chunk_tokens)
 
-    def launch(self) -> LaunchedStep | None:
+    def launch(self, finish_launched: Callable[[], None]) -> LaunchedStep | None:
         paced = self._streams_are_waiting()
         chunks = self.scheduler.next_chunks(self._pacer.work_limit if paced else math.inf)
         if not chunks:
@@ -59,11 +59,5 @@ class PrefillTier:
         return LaunchedStep(ended, finish)
 
     def load(self) -> TierLoad:
-        return TierLoad(
-            ROLE,
-            self.scheduler.running,
-            self.scheduler.waiting,
-            self._allocator.pages_held[ROLE],
-            self._allocator.slots_held[ROLE],
-            queued_tokens=self.scheduler.queued_tokens,
-        )
+        queued_tokens = self.scheduler.queued_tokens
+        return TierLoad.of(ROLE, self.scheduler, self._allocator, queued_tokens=queued_tokens)

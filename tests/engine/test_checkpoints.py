@@ -17,6 +17,7 @@ from tests.support.tiny_models import (
 )
 from twinserve_common.errors import StartupError
 from twinserve_engine.models.families import read_model_config
+from twinserve_kernels.batch import PAGE_SIZE
 
 
 def assert_matches(model, folder, **settings):
@@ -276,3 +277,14 @@ def test_what_does_not_fit_is_refused(editable, changes, settings, message):
     edit_config(folder, **changes)
     with pytest.raises(StartupError, match=message):
         LocalEngine(folder, load_format="dummy", **settings)
+
+
+def test_the_rotary_table_comes_out_of_the_memory_budget(editable):
+    _, folder = editable("llama")
+    edit_config(folder, max_position_embeddings=10**6)
+    budget = 20 * 10**6
+    loaded = LocalEngine(folder, load_format="dummy", memory_budget=budget).loaded
+    config, capacity = loaded.model.config, loaded.capacity
+    table = config.stages[0].block.rotary.table(capacity.context_length)
+    cache_bytes = capacity.pages * PAGE_SIZE * loaded.pool.layout.token_bytes
+    assert 0.9 * budget < config.weight_bytes(config, 4) + table.nbytes + cache_bytes <= budget

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tests.support.local_engine import LocalEngine
 from tests.support.tiny_models import random_prompt
+from twinserve_decode.shaping import Shaper, Shaping
 from twinserve_engine.devices.cpu import CpuDevice, CpuMarker
 from twinserve_kernels.cpu.backend import CpuKernels
 
@@ -29,8 +30,8 @@ def trace(engine):
     def watch(tier, letter):
         launch = tier.launch
 
-        def watched():
-            if (step := launch()) is None:
+        def watched(finish_launched):
+            if (step := launch(finish_launched)) is None:
                 return None
             events.append(letter)
             return replace(step, finish=lambda: (events.append(letter.lower()), step.finish()))
@@ -48,6 +49,16 @@ def test_each_step_is_launched_before_the_previous_one_is_read(tiny):
     events = trace(engine)
     assert engine.generate([5], 4) == LocalEngine(folder).generate([5], 4)
     assert "".join(events) == "DDdDdDdd"
+
+
+def test_a_shaped_step_finishes_the_previous_one_before_it_samples(tiny):
+    def shaper(prompt, generated):
+        return Shaper(Shaping(presence_penalty=-100), prompt, generated, ())
+
+    engine = LocalEngine(tiny("kimi_linear")[1], LateDevice(CpuKernels()))
+    events = trace(engine)
+    assert len({token.token_id for token in engine.generate([5], 4, shaper=shaper)}) == 1
+    assert "".join(events) == "DdDdDdDd"
 
 
 def test_a_stream_waits_for_at_most_one_chunk_between_its_tokens(tiny):

@@ -17,7 +17,7 @@ from tests.support.tiny_models import edit_config, edit_tensors, oracle_logprobs
 from twinserve_cli.plan import plan_tier
 from twinserve_common.errors import StartupError
 from twinserve_common.settings import Parallelism, WorkerSettings
-from twinserve_engine import loading
+from twinserve_engine.moe import setup
 from twinserve_engine.moe.block import Moe
 from twinserve_kernels.cpu.launcher import Launcher
 from twinserve_kernels.quantized import Encoding, dequantize, quantize
@@ -92,7 +92,7 @@ def answer_on_two_ranks(folder):
 
 
 def answer_all_on_two_ranks(folders, plain):
-    with mock.patch.object(loading, "import_mori", lambda _: Mori()), mock.patch.dict(os.environ):
+    with mock.patch.object(setup, "import_mori", lambda _: Mori()), mock.patch.dict(os.environ):
         sent = with_engine(folders[0], {"moe_a2a_backend": "mori"}, lambda e: answer(e, 2))
     rounded = with_engine(plain, {}, answer, quantization="int8")
     return {"mori": sent, "int8": rounded} | dict(

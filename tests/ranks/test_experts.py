@@ -19,7 +19,7 @@ from tests.support.server import serve
 from tests.support.tiny_models import oracle_logprobs, random_prompt
 from twinserve_common.errors import StartupError
 from twinserve_common.settings import Parallelism
-from twinserve_engine import loading
+from twinserve_engine.moe import setup
 from twinserve_engine.moe.mori import MoriDispatcher
 from twinserve_engine.moe.placement import group_loads
 
@@ -155,7 +155,7 @@ def run_case(folder, flags, machines, scenario, settings):
 
     mori = Mori()
     with (
-        mock.patch.multiple(loading, import_mori=lambda _: mori, MoriDispatcher=on_machines),
+        mock.patch.multiple(setup, import_mori=lambda _: mori, MoriDispatcher=on_machines),
         mock.patch.dict(os.environ),
     ):
         return with_engine(folder, flags, partial(scenario, mori), **SIZES | settings)

@@ -19,11 +19,12 @@ from tests.ranks.test_layouts import TOLERANCE
 from tests.ranks.worlds import run_world, with_engine
 from tests.support.local_engine import LocalEngine
 from twinserve_common.errors import StartupError
-from twinserve_decode import runner as decode
+from twinserve_common.settings import Parallelism
+from twinserve_engine import loading
+from twinserve_engine.boundaries import forward
 from twinserve_engine.boundaries.fused import SymmetricMemoryEntry
 from twinserve_engine.ranks import communicator
 from twinserve_kernels.parameters import Norm
-from twinserve_prefill import runner as prefill
 
 pytest.importorskip("triton")
 
@@ -100,21 +101,17 @@ def errors_of_calls_back_to_back(entry, width):
 def run_fused(folder, buffers):
     log, made = [], []
 
-    def choose(stack, policy, model, ranks):
+    def open_entries(model, ranks):
         made.append((entry := SymmetricMemoryEntry(model, ranks), model.config.hidden_size))
         return [Limited(entry, 1, log), Limited(entry, 2, log)]
 
-    def serve():
-        return with_engine(folder, {}, serve_steps_of_1_2_and_9_rows, enable_fused_all_reduce=True)
-
-    with pytest.raises(StartupError, match="needs NVIDIA GPUs"):
-        serve()
     with (
         mock.patch.object(communicator, "symmetric_memory", MappedFiles(buffers)),
-        mock.patch.object(prefill, "choose_fused_entries", choose),
-        mock.patch.object(decode, "choose_fused_entries", choose),
+        mock.patch.object(loading, "require_nvidia"),
+        mock.patch.object(forward, "open_fused_entries", open_entries),
     ):
-        logprobs = serve()
+        scenario = serve_steps_of_1_2_and_9_rows
+        logprobs = with_engine(folder, {}, scenario, enable_fused_all_reduce=True)
     return {"logprobs": logprobs, "log": log, "errors": errors_of_calls_back_to_back(*made[0])}
 
 
@@ -140,6 +137,9 @@ def test_a_rank_that_runs_ahead_overwrites_nothing_unread(fused):
     assert np.max(fused["errors"]) < 1e-5
 
 
-def test_one_rank_has_nothing_to_fuse(tiny):
-    with pytest.raises(StartupError, match="cannot apply"):
-        LocalEngine(tiny("granitemoe")[1], enable_fused_all_reduce=True)
+@pytest.mark.parametrize(("ranks", "message"), [(1, "cannot apply"), (2, "needs NVIDIA GPUs")])
+def test_the_flag_is_refused_before_the_weights_are_looked_for(editable, ranks, message):
+    _, folder = editable("granitemoe")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match=message):
+        LocalEngine(folder, enable_fused_all_reduce=True, parallelism=Parallelism(tp_size=ranks))

@@ -1,13 +1,11 @@
 """Both tiers in this process, stepped by hand, for tests that need no network."""
 
 import itertools
-from functools import partial
 
-from twinserve_cli.tiers import embed_tiers, rehearse
+from twinserve_cli.tiers import embed_tiers, load_for_role
 from twinserve_common.prefixes import prefix_digests
 from twinserve_common.settings import WorkerSettings
 from twinserve_decode.request import DecodeRequest, Ending, TokenChoice
-from twinserve_engine.loading import load_model
 from twinserve_engine.loop import EngineLoop
 from twinserve_kernels.batch import PAGE_SIZE
 from twinserve_prefill.scheduler import Prompt
@@ -19,9 +17,7 @@ class LocalEngine:
         settings = WorkerSettings(
             str(folder), **{"max_running_requests": 16, "device": "cpu"} | settings
         )
-        self.loaded = load_model(
-            settings, rehearse=partial(rehearse, "embedded", settings), device=device
-        )
+        self.loaded = load_for_role("embedded", settings, device=device)
         self.decode, self.prefill = embed_tiers(self.loaded, settings)
         if not settings.rank:
             self.loaded.world.lead()

@@ -140,7 +140,15 @@ class MetaModel:
         source = _MetaWeights(config)
         balanced = {"counts_experts": True, "moves_experts": True}
         self._model = Model(
-            config, source, kernels, Topology(), dispatch_nothing, 1, lambda _: None, **balanced
+            config,
+            config,
+            source,
+            kernels,
+            Topology(),
+            dispatch_nothing,
+            1,
+            lambda _: None,
+            **balanced,
         )
         layout = CacheLayout.of(config, torch.bfloat16, is_fp8)
         self._kv = kernels.new_kv_cache(8, PAGES, layout.kv.heads, layout.kv.width, layout.kv_dtype)

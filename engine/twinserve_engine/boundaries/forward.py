@@ -1,12 +1,10 @@
 """Runs a checked plan. On one rank that is only add + norm between the blocks."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from twinserve_engine.boundaries.check import check_plan
-from twinserve_engine.boundaries.fused import FusedEntry
+from twinserve_engine.boundaries.fused import open_fused_entries
 from twinserve_engine.boundaries.plan import Policy, Stack, build_plan
 from twinserve_engine.boundaries.rows import StepRows
 from twinserve_engine.boundaries.steps import (
@@ -24,8 +22,7 @@ from twinserve_engine.boundaries.steps import (
     SpreadOverWorld,
     StartStreams,
 )
-from twinserve_engine.layers.block import LayerCache
-from twinserve_engine.models.model import Model
+from twinserve_engine.loading import LoadedModel
 from twinserve_engine.ranks.communicator import Communicator
 from twinserve_engine.ranks.topology import Scope
 from twinserve_kernels.batch import Batch
@@ -33,21 +30,16 @@ from twinserve_kernels.batch import Batch
 
 class Forward:
     def __init__(
-        self,
-        stack: Stack,
-        policy: Policy,
-        model: Model,
-        caches: Sequence[LayerCache],
-        communicator: Communicator,
-        fused_entries: Sequence[FusedEntry] = (),
+        self, loaded: LoadedModel, communicator: Communicator, stack: Stack, policy: Policy
     ) -> None:
         self._plan = build_plan(stack, policy)
         check_plan(self._plan, stack)
         self._scopes = stack.stages
-        self._model = model
-        self._caches = caches
+        self._model = model = loaded.model
+        self._caches = loaded.pool.shard.layer_caches
         self._communicator = communicator
-        self._fused_entries = fused_entries
+        fuses = loaded.fuses_all_reduce
+        self._fused_entries = open_fused_entries(model, communicator) if fuses else []
 
     def __call__(self, rows: StepRows) -> Tensor:
         """A rank with no rows runs no kernel, but joins every collective that has any."""

@@ -23,14 +23,15 @@ class FusedEntry(Protocol):
     def __call__(self, residual: Tensor, x: Tensor, scale: float, norm: Norm) -> Tensor: ...
 
 
-def choose_fused_entries(
-    stack: Stack, policy: Policy, model: Model, communicator: Communicator
-) -> list[FusedEntry]:
+def open_fused_entries(model: Model, communicator: Communicator) -> list[FusedEntry]:
     """For --enable-fused-all-reduce, in the order in which they are tried."""
-    require_fusable(stack, policy)
-    if model.kernels.device.type != "cuda" or torch.version.hip:
-        raise StartupError("--enable-fused-all-reduce needs NVIDIA GPUs")
     return [SymmetricMemoryEntry(model, communicator)]
+
+
+def require_nvidia(device: str) -> None:
+    """`device` is the setting, as this is checked before anything slow."""
+    if torch.version.hip or device == "cpu" or not torch.cuda.device_count():
+        raise StartupError("--enable-fused-all-reduce needs NVIDIA GPUs")
 
 
 def require_fusable(stack: Stack, policy: Policy) -> None:

@@ -20,13 +20,19 @@ class CachePool:
     """Only the engine thread uses it."""
 
     def __init__(
-        self, config: ModelConfig, device: Device, capacity: Capacity, world: World, is_fp8: bool
+        self,
+        config: ModelConfig,
+        shard: ModelConfig,
+        device: Device,
+        capacity: Capacity,
+        world: World,
+        is_fp8: bool,
     ) -> None:
         self._world = world
         self._topology = topology = world.topology
         self.layout = CacheLayout.of(config, device.kernels.dtype, is_fp8)
         self.allocator = Allocator(capacity.pages, capacity.slots, PAGE_SIZE, topology.replicas)
-        self.shard = CacheShard(config.shard(topology), device, capacity, is_fp8)
+        self.shard = CacheShard(shard, device, capacity, is_fp8)
         self._map_everywhere = world.share("map pages", self._map)
         self._read_everywhere = world.share("read cache", self._read)
         self._write_everywhere = world.share("write cache", self._write)

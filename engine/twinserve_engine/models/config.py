@@ -136,6 +136,12 @@ class ModelConfig:
                 total += math.prod(own) * (itemsize if len(own) > 1 else 4)
         return total
 
+    def rotary_bytes(self, positions: int) -> int:
+        """Each rank holds every distinct table, in fp32."""
+        blocks = (stage.block for stage in self.stages)
+        tables = {block.rotary for block in blocks if isinstance(block, AttentionConfig)}
+        return sum(positions * rotary.dim * 4 for rotary in tables if rotary)
+
     @cached_property
     def kv_layers(self) -> dict[int, KvShape]:
         """By stage index."""

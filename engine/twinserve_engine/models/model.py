@@ -28,6 +28,7 @@ class Model:
     def __init__(
         self,
         config: ModelConfig,
+        shard: ModelConfig,
         source: WeightSource,
         kernels: Kernels,
         topology: Topology,
@@ -39,7 +40,7 @@ class Model:
         moves_experts: bool = False,
     ) -> None:
         self.config = config
-        self.shard = shard = config.shard(topology)
+        self.shard = shard
         self.kernels = kernels
         self._vocabulary = topology.attention
         outer = Weights(
