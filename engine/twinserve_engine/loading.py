@@ -93,7 +93,7 @@ def load_model(
         weight_bytes = checkpoint.bytes(shard)
     else:
         weight_bytes = config.weight_bytes(shard, dtype.itemsize)
-        if config.quantization:
+        if config.quantizations:
             source = QuantizingSource(source, config, device.kernels.device)
 
     join_world(settings, device.kernels.device)

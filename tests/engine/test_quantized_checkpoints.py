@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import shutil
 from unittest import mock
 
@@ -22,7 +23,7 @@ from twinserve_engine.moe.block import Moe
 from twinserve_kernels.cpu.launcher import Launcher
 from twinserve_kernels.quantized import Encoding, dequantize, quantize
 
-FORMATS = "fp8", "int4", "mxfp4"
+FORMATS = "fp8", "int4", "mxfp4", "glm-fp8", "glm-quark"
 each_format = pytest.mark.parametrize("form", FORMATS)
 PROMPT = random_prompt(23)
 EXPERT = "model.layers.1.mlp.experts.3.up_proj"
@@ -70,9 +71,13 @@ def test_weights_stay_packed_and_are_planned_so(form, tmp_path):
     from tests.support.quantized_models import save_quantized
 
     # Whole strips, since the padding of the other fixtures' tiny matrices would hide the answer.
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 256}
-    save_quantized(form, tmp_path, **sizes)
+    # GLM's stream gates and indexer are narrow at any size, and need more beside them.
+    width = {"glm-fp8": 768, "glm-quark": 1536}.get(form, 256)
+    save_quantized(form, tmp_path, hidden_size=256, moe_intermediate_size=width)
     folder = tmp_path / form
+    edit_tensors(
+        folder, lambda tensors: {k: t for k, t in tensors.items() if not re.search("vis|mm_", k)}
+    )
     stored = (folder / "model.safetensors").stat().st_size
     planned = plan_tier("decode", WorkerSettings(str(folder), device="cpu")).weight_bytes
     resident = load_and_weigh(folder)[1]
@@ -82,8 +87,10 @@ def test_weights_stay_packed_and_are_planned_so(form, tmp_path):
 
 
 def answer_on_two_ranks(folder):
-    """With every matrix divided, and then with experts that move."""
+    """With every matrix divided, and then, once for each encoding, with experts that move."""
     divided = with_engine(folder, {}, answer)
+    if "glm" in os.path.basename(folder):
+        return [divided]
     layout, balanced = {"ep_size": 2, "ep_num_redundant_experts": 2}, {"enable_eplb": True}
     with mock.patch.object(Moe, "adopt", autospec=True, side_effect=Moe.adopt) as adopt:
         moved = with_engine(folder, layout, answer, eplb_rebalance_num_iterations=2, **balanced)
@@ -103,7 +110,7 @@ def answer_all_on_two_ranks(folders, plain):
 @pytest.fixture(scope="module")
 def on_two_ranks(quantized):
     folders = [quantized[form][1] for form in FORMATS]
-    return run_world(2, answer_all_on_two_ranks, folders, folders[1].with_name("expanded"))
+    return run_world(2, answer_all_on_two_ranks, folders, folders[2].with_name("expanded"))
 
 
 @each_format
@@ -113,7 +120,7 @@ def test_two_ranks_divide_blocks_and_move_experts(quantized, on_two_ranks, form)
 
 
 def test_two_ranks_round_weights_as_one_does(quantized, on_two_ranks):
-    engine = LocalEngine(quantized["int4"][1].with_name("expanded"), quantization="int8")
+    engine = LocalEngine(quantized["mxfp4"][1].with_name("expanded"), quantization="int8")
     np.testing.assert_allclose(on_two_ranks["int8"], answer(engine), atol=2e-3)
 
 
@@ -131,13 +138,13 @@ def test_mori_sends_fp8_rows_to_fp8_experts(quantized, on_two_ranks):
 
 def test_the_plan_counts_fp8_rows_only_for_fp8_experts(quantized):
     layout = Parallelism(tp_size=2, moe_a2a_backend="mori")
-    fp8, int4 = (
+    fp8, mxfp4 = (
         plan_tier(
             "decode", WorkerSettings(str(quantized[form][1]), device="cpu", parallelism=layout)
         )
-        for form in ("fp8", "int4")
+        for form in ("fp8", "mxfp4")
     )
-    assert int4.traffic.dispatch - fp8.traffic.dispatch == 3 * (160 * 4 - (160 + 2 * 4))
+    assert mxfp4.traffic.dispatch - fp8.traffic.dispatch == 3 * (160 * 4 - (160 + 2 * 4))
 
 
 def test_a_share_too_small_for_its_scales_is_refused(quantized):
@@ -212,6 +219,12 @@ def test_broken_checkpoints_are_refused(quantized, tmp_path, edit, message):
         ("int4", '"num_bits": 4', '"num_bits": 8', "num_bits=8"),
         ("int4", '"num_bits"', '"actorder": "group", "num_bits"', "actorder='group'"),
         ("mxfp4", "mxfp4-pack", "nvfp4-pack", "format 'nvfp4-pack-quantized' is not supported"),
+        ("glm-quark", '"fp4"', '"fp6_e2m3"', "Quark's fp6_e2m3 per_group is not supported"),
+        ("glm-quark", '"per_block"', '"per_channel"', "Quark's fp8_e4m3 per_channel"),
+        ("glm-quark", '"e8m0"', '"float32"', "scale_format='float32'"),
+        ("glm-quark", "true", "false", "is_dynamic=False"),
+        ("glm-quark", "real_quantized", "fake_quantized", "weight_format='fake_quantized'"),
+        ("glm-quark", '"exclude"', '"algo_config": [{"name": "rotation"}], "exclude"', "rotation"),
     ],
 )
 def test_other_formats_are_refused_by_name(quantized, tmp_path, form, old, new, message):

@@ -173,9 +173,7 @@ def test_flagships_are_planned_at_their_real_size(tmp_path, model, billions, kv,
     write_config(model, tmp_path)
     config = read_model_config(tmp_path)
     assert round(config.weight_count / 1e9) == billions
-    bits = (
-        {"FP8": 8.25, "INT4": 4.5}[config.quantization.encoding.name] if config.quantization else 16
-    )
+    bits = {"FP8": 8.25, "INT4": 4.5}[config.quantizations[0].encoding.name]
     flags = f"--device cuda --tp-size {gpus} --dp-size {gpus // 8} --ep-size {gpus}"
     output = CliRunner().invoke(app, ["plan", str(tmp_path), *flags.split()]).output
     for tier in output.split("\n\n"):

@@ -72,9 +72,9 @@ class Checkpoint:
         self.shapes = config.shapes
         self._dtype = dtype
         self._stored: dict[str, _Stored] = {}
-        self._quantization = config.quantization
-        # By the name of their matrix.
+        # Both by the name of their matrix.
         self._scales: dict[str, _Stored] = {}
+        self._quantizations: dict[str, Quantization] = {}
         self._open_shard: Any = None
         self._open_path: Path | None = None
         self._mapped_bytes = 0
@@ -85,7 +85,7 @@ class Checkpoint:
                     raise StartupError(f"the checkpoint holds {name} twice")
                 if name in self.shapes:
                     self._stored[name] = stored
-                elif self._quantization and name.removesuffix("_scale") in self.shapes:
+                elif config.quantizations and name.removesuffix("_scale") in self.shapes:
                     self._scales[name.removesuffix("_scale")] = stored
                 elif name == f"{HEAD}.weight":
                     spare_head = stored
@@ -93,9 +93,12 @@ class Checkpoint:
                     raise StartupError(
                         f"{path} holds {stored.key}, which the config has no use for"
                     )
+        by_dtype = {_CODED[kind.encoding][0]: kind for kind in config.quantizations}
         for name, stored in self._stored.items():
-            if self._quantization and name in self._scales:
-                _check_quantized(stored, self._scales[name], self.shapes[name], self._quantization)
+            if name in self._scales:
+                kind = by_dtype.get(stored.dtype, config.quantizations[-1])
+                _check_quantized(stored, self._scales[name], self.shapes[name], kind)
+                self._quantizations[name] = kind
             else:
                 _check(stored, self.shapes[name])
         self._check_experts_are_alike()
@@ -111,8 +114,8 @@ class Checkpoint:
     def bytes(self, shard: ModelConfig) -> int:
         """What one rank holds."""
         return sum(
-            self._quantization.bytes(name, self.shapes[name], own)
-            if self._quantization and name in self._scales
+            self._quantizations[name].bytes(name, self.shapes[name], own)
+            if name in self._scales
             else math.prod(own) * self._dtype_of(name).itemsize
             for name, own in shard.shapes.items()
         )
@@ -123,8 +126,8 @@ class Checkpoint:
 
     def read(self, name: str, cut: tuple[slice, ...]) -> Weight:
         tensor = self._map(self._stored[name])
-        if self._quantization and name in self._scales:
-            return self._read_quantized(name, tensor, cut, self._quantization)
+        if name in self._scales:
+            return self._read_quantized(name, tensor, cut, self._quantizations[name])
         return tensor.reshape(self.shapes[name])[cut].to(self._dtype_of(name), copy=True)
 
     def _read_quantized(

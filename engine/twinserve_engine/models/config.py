@@ -78,7 +78,8 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    quantization: Quantization | None = None
+    # A matrix has the first that covers it.
+    quantizations: tuple[Quantization, ...] = ()
     # Several residual streams, which blocks' outputs are mixed into rather than added to.
     streams: StreamsConfig | None = None
 
@@ -111,16 +112,17 @@ class ModelConfig:
                 shapes |= prefixed(stage.connection, self.streams.shapes(self.hidden_size))
         return shapes
 
+    def quantization_of(self, name: str) -> Quantization | None:
+        """Going by the config alone."""
+        return next((q for q in self.quantizations if q.covers(name, self.shapes[name])), None)
+
     @cached_property
     def expert_fp8_group(self) -> int | None:
         """How many channels share a scale, if every expert layer is meant to take FP8 rows."""
-        quantization = self.quantization
-        if quantization is None or quantization.encoding is not Encoding.FP8:
-            return None
         moe = (stage for stage in self.stages if isinstance(stage.block, MoeConfig))
-        names = (f"{stage.prefix}experts.0.up_proj.weight" for stage in moe)
-        is_all = all(quantization.covers(name, self.shapes[name]) for name in names)
-        return quantization.group if is_all else None
+        kinds = (self.quantization_of(f"{stage.prefix}experts.0.up_proj.weight") for stage in moe)
+        groups = {q.group if q and q.encoding is Encoding.FP8 else None for q in kinds}
+        return groups.pop() if len(groups) == 1 else None
 
     @property
     def weight_count(self) -> int:
@@ -128,9 +130,9 @@ class ModelConfig:
 
     def weight_bytes(self, shard: Self, itemsize: int) -> int:
         """What one rank holds, if plain matrices have `itemsize`. Vectors are kept in fp32."""
-        total, quantization = 0, self.quantization
+        total = 0
         for name, own in shard.shapes.items():
-            if quantization and quantization.covers(name, self.shapes[name]):
+            if quantization := self.quantization_of(name):
                 total += quantization.bytes(name, self.shapes[name], own)
             else:
                 total += math.prod(own) * (itemsize if len(own) > 1 else 4)

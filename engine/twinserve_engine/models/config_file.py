@@ -58,8 +58,8 @@ class ConfigFile:
         text = self._typed("text_config", None, (dict,), "an object")
         return ConfigFile(text | {key: self._find(key) for key in shared if self.has(key)})
 
-    def sections(self) -> list["ConfigFile"]:
-        return [self.section(key) for key in self._values]
+    def sections(self) -> dict[str, "ConfigFile"]:
+        return {key: self.section(key) for key in self._values}
 
     def require(self, **supported: object) -> None:
         """Refuses a config that gives any of these keys another value."""

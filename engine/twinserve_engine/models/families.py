@@ -8,7 +8,7 @@ from twinserve_common.model_files import read_json
 from twinserve_engine.models import gqa_families, hybrid_families
 from twinserve_engine.models.config import ModelConfig
 from twinserve_engine.models.config_file import ConfigFile
-from twinserve_engine.models.quantization_config import read_quantization
+from twinserve_engine.models.quantization_config import read_quantizations
 
 FAMILIES = {
     "bailing_hybrid": hybrid_families.bailing_hybrid,
@@ -31,7 +31,7 @@ def read_model_config(folder: Path) -> ModelConfig:
         family = file.text("model_type")
         if family not in FAMILIES:
             raise ValueError(f"model_type {family!r} is not supported; use {', '.join(FAMILIES)}")
-        quantization = read_quantization(file)
-        return replace(FAMILIES[family](file), quantization=quantization)
+        quantizations = read_quantizations(file)
+        return replace(FAMILIES[family](file), quantizations=quantizations)
     except (ValueError, TypeError, ZeroDivisionError) as error:
         raise StartupError(f"{path}: {error}") from error

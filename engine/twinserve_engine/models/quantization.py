@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import combinations
 
 import torch
 
@@ -16,27 +17,41 @@ _QUANTIZABLE = re.compile(r"(?!.*(kv_b_proj|\.indexer\.))(.*_proj(_with_mqa)?|lm
 
 
 @dataclass(frozen=True)
+class Modules:
+    """Those that a config lists, by any run of a name's parts or by an expression for its start."""
+
+    parts: frozenset[str] = frozenset()
+    expressions: tuple[re.Pattern[str], ...] = ()
+
+    def __contains__(self, module: str) -> bool:
+        on_hub = module.replace(".self_attn.", ".attention.").replace(".mlp.", ".block_sparse_moe.")
+        return self._has(module) or self._has(on_hub)
+
+    def _has(self, module: str) -> bool:
+        if any(expression.match(module) for expression in self.expressions):
+            return True
+        parts = module.split(".") if self.parts else []
+        runs = combinations(range(len(parts) + 1), 2)
+        return any(".".join(parts[start:stop]) in self.parts for start, stop in runs)
+
+
+@dataclass(frozen=True)
 class Quantization:
     encoding: Encoding
     # How many inputs, and how many outputs, share a scale in a checkpoint.
     group: int
     block_outputs: int = 1
-    # Regular expressions for the start of a module's name. They are for sizing a model without its
-    # checkpoint, in which a matrix is quantised if it has scales.
-    targets: tuple[str, ...] = (".*",)
-    skipped: tuple[str, ...] = ()
+    # These are for sizing a model without its checkpoint, in which a matrix is quantised if it has
+    # scales. None is every module.
+    targets: Modules | None = None
+    skipped: Modules = field(default_factory=Modules)
 
     def covers(self, name: str, shape: tuple[int, ...]) -> bool:
         """`shape` is that of the whole tensor."""
         if len(shape) != 2 or shape[1] % INPUTS_MULTIPLE or not _QUANTIZABLE.fullmatch(name):
             return False
         module = name.removesuffix(".weight")
-        on_hub = module.replace(".self_attn.", ".attention.").replace(".mlp.", ".block_sparse_moe.")
-
-        def matches(patterns: tuple[str, ...]) -> bool:
-            return any(re.match(p, module) or re.match(p, on_hub) for p in patterns)
-
-        return matches(self.targets) and not matches(self.skipped)
+        return (self.targets is None or module in self.targets) and module not in self.skipped
 
     def group_in_share(self, name: str, inputs: int, own_inputs: int) -> int:
         """No group may straddle two ranks, so those that would are divided evenly."""

@@ -20,26 +20,25 @@ def with_quantization(config: ModelConfig, flag: str) -> ModelConfig:
     """
     if flag == "none":
         return config
-    if config.quantization is not None:
+    if config.quantizations:
         raise StartupError(f"--quantization {flag} cannot apply: the model is quantised already")
     quantization = Quantization(Encoding[flag.upper()], _GROUP)
-    return replace(config, quantization=quantization, tied_embedding=False)
+    return replace(config, quantizations=(quantization,), tied_embedding=False)
 
 
 class QuantizingSource:
     """A weight gets the same code and scale however ranks divide its matrix."""
 
     def __init__(self, plain: WeightSource, config: ModelConfig, device: torch.device) -> None:
-        assert config.quantization is not None
         self.shapes = config.shapes
         self._plain = plain
-        self._quantization = config.quantization
+        self._config = config
         self._device = device
 
     def read(self, name: str, cut: tuple[slice, ...]) -> Weight:
-        quantization, shape = self._quantization, self.shapes[name]
+        quantization, shape = self._config.quantization_of(name), self.shapes[name]
         stored = name if name in self._plain.shapes else f"{EMBEDDING}.weight"
-        if not quantization.covers(name, shape):
+        if quantization is None:
             return self._plain.read(stored, cut)
         start, stop, _ = cut[1].indices(shape[1])
         whole_groups = slice(start - start % quantization.group, stop + -stop % quantization.group)
