@@ -18,12 +18,15 @@ from tests.support.tiny_models import edit_config, edit_tensors, oracle_logprobs
 from twinserve_cli.plan import plan_tier
 from twinserve_common.errors import StartupError
 from twinserve_common.settings import Parallelism, WorkerSettings
+from twinserve_engine.models.checkpoint import Checkpoint
+from twinserve_engine.models.families import read_model_config
 from twinserve_engine.moe import setup
 from twinserve_engine.moe.block import Moe
 from twinserve_kernels.cpu.launcher import Launcher
 from twinserve_kernels.quantized import Encoding, dequantize, quantize
 
-FORMATS = "fp8", "int4", "mxfp4", "glm-fp8", "glm-quark"
+EACH_ENCODING = "fp8", "int4", "mxfp4"
+FORMATS = *EACH_ENCODING, "deepseek-fp8", "glm-fp8", "glm-quark"
 each_format = pytest.mark.parametrize("form", FORMATS)
 PROMPT = random_prompt(23)
 EXPERT = "model.layers.1.mlp.experts.3.up_proj"
@@ -66,14 +69,12 @@ def test_logprobs_match(quantized, form):
     assert_matches(oracle, answer(LocalEngine(folder, chunked_prefill_size=16)))
 
 
-@each_format
+@pytest.mark.parametrize("form", EACH_ENCODING)
 def test_weights_stay_packed_and_are_planned_so(form, tmp_path):
     from tests.support.quantized_models import save_quantized
 
     # Whole strips, since the padding of the other fixtures' tiny matrices would hide the answer.
-    # GLM's stream gates and indexer are narrow at any size, and need more beside them.
-    width = {"glm-fp8": 768, "glm-quark": 1536}.get(form, 256)
-    save_quantized(form, tmp_path, hidden_size=256, moe_intermediate_size=width)
+    save_quantized(form, tmp_path, hidden_size=256, moe_intermediate_size=256)
     folder = tmp_path / form
     edit_tensors(
         folder, lambda tensors: {k: t for k, t in tensors.items() if not re.search("vis|mm_", k)}
@@ -86,10 +87,19 @@ def test_weights_stay_packed_and_are_planned_so(form, tmp_path):
     assert load_and_weigh(folder, load_format="dummy")[1] == pytest.approx(resident, rel=0.02)
 
 
+@pytest.mark.parametrize("form", ["glm-fp8", "glm-quark"])
+def test_the_config_alone_tells_which_of_glms_matrices_are_quantised_how(quantized, form):
+    folder = quantized[form][1]
+    config = read_model_config(folder)
+    checkpoint = Checkpoint([folder / "model.safetensors"], config)
+    assert config.weight_bytes(config, 4) == checkpoint.bytes(config)
+    assert config.expert_fp8_group == {"glm-fp8": 128, "glm-quark": None}[form]
+
+
 def answer_on_two_ranks(folder):
     """With every matrix divided, and then, once for each encoding, with experts that move."""
     divided = with_engine(folder, {}, answer)
-    if "glm" in os.path.basename(folder):
+    if os.path.basename(folder) not in EACH_ENCODING:
         return [divided]
     layout, balanced = {"ep_size": 2, "ep_num_redundant_experts": 2}, {"enable_eplb": True}
     with mock.patch.object(Moe, "adopt", autospec=True, side_effect=Moe.adopt) as adopt:

@@ -22,13 +22,15 @@ SIZES = {
     "initializer_range": 0.06,
 }
 
+PROJECTIONS = r".*(_proj|_with_mqa|\.dense)"
 EXPERTS = r".*\.experts\.\d+\..*"
 # What GLM quantises besides experts: MLPs, and MLA but for kv_b_proj and the indexer.
 GLM_MLPS = r".*\.layers\.0\.mlp\..*|.*\.shared_experts\..*"
 GLM_MLA = r".*\.layers\.[13]\.self_attn\.(q_a_proj|q_b_proj|kv_a_proj_with_mqa|o_proj)"
 # A family, and how it packs the modules that each expression matches.
 CHECKPOINTS = {
-    "fp8": ("bailing_hybrid", {"fp8": r".*(_proj|_with_mqa|\.dense)"}),
+    "fp8": ("bailing_hybrid", {"fp8": PROJECTIONS}),
+    "deepseek-fp8": ("deepseek_v3", {"fp8": PROJECTIONS}),
     "int4": ("kimi_k25", {"int4": EXPERTS}),
     "mxfp4": ("bailing_hybrid", {"mxfp4": EXPERTS}),
     "glm-fp8": ("glm5_next", {"fp8": f"{EXPERTS}|{GLM_MLPS}|{GLM_MLA}"}),
@@ -65,7 +67,7 @@ def save_quantized(name, folder, **sizes):
 
 
 def _describe(name, modules):
-    if name == "fp8":
+    if name in ("fp8", "deepseek-fp8"):
         return transformers.FineGrainedFP8Config().to_dict()
     if name == "glm-fp8":  # The hub's list lacks the prefix that the tensors have.
         plain = [module.replace(".language_model.", ".") for module in modules[None]]
