@@ -1,4 +1,4 @@
-"""Measure a running server, and any peers, on five workloads through streamed /v1/completions."""
+"""Measure a running server, and any peers, which take turns at each workload."""
 
 import argparse
 import asyncio
@@ -6,28 +6,13 @@ import json
 import random
 import statistics
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
-from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
+from benchmarks.workloads import WORKLOADS, Workload, warm_up
 from twinserve_cli.clients.connection import Client, connect
 from twinserve_cli.clients.errors import ClientError
-from twinserve_cli.clients.load import Completion, generate, random_completion
-
-LONG_PROMPT_TOKENS = 2_048
-POLL_SECONDS = 0.02
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    description: str
-    unit: str
-    measure: Callable[[Client, random.Random], Awaitable[float]]
-    lower_is_better: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,109 +22,6 @@ class Result:
     runs: list[list[float]]
     medians: list[float]
     ratio_to_best_peer: float | None
-
-
-@asynccontextmanager
-async def streaming(client: Client, completions: list[Completion]) -> AsyncIterator[None]:
-    """Stream in the background. A failure interrupts the body; leaving disconnects what is left."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(generate(client, completion)) for completion in completions]
-            yield
-            for task in tasks:
-                task.cancel()
-    except* ClientError as errors:
-        raise errors.exceptions[0] from None
-
-
-async def measure_decode(client: Client, rng: random.Random) -> float:
-    completion = random_completion(rng, num_prompt_tokens=64, max_tokens=128)
-    await generate(client, completion)
-    if len(completion.chunk_times) < 2:
-        raise ClientError(f"{client.url}: the reply came in one chunk, so decode cannot be timed")
-    # The first token belongs to prefill.
-    decode_seconds = completion.chunk_times[-1] - completion.chunk_times[0]
-    return (completion.num_output_tokens - 1) / decode_seconds
-
-
-async def measure_prefill(client: Client, rng: random.Random) -> float:
-    completion = random_completion(rng, LONG_PROMPT_TOKENS, max_tokens=1)
-    await generate(client, completion)
-    return LONG_PROMPT_TOKENS / (completion.chunk_times[0] - completion.sent_at)
-
-
-async def measure_throughput(
-    client: Client,
-    rng: random.Random,
-    num_clients: int,
-    num_prompt_tokens: int,
-    max_tokens: int,
-) -> float:
-    batch = [random_completion(rng, num_prompt_tokens, max_tokens) for _ in range(num_clients)]
-    await asyncio.gather(*(generate(client, completion) for completion in batch))
-    started_at = min(completion.sent_at for completion in batch)
-    ended_at = max(completion.chunk_times[-1] for completion in batch)
-    return sum(completion.num_output_tokens for completion in batch) / (ended_at - started_at)
-
-
-async def measure_stall(client: Client, rng: random.Random) -> float:
-    # A decode step for every token of the long prompt outlasts its prefill at any chunk size
-    # above one. The streams are cut off once they have been seen to survive it.
-    streams = [random_completion(rng, 32, max_tokens=LONG_PROMPT_TOKENS) for _ in range(4)]
-    long_prompt = random_completion(rng, LONG_PROMPT_TOKENS, max_tokens=1)
-
-    async def wait_for_more_chunks(num_chunks: int) -> None:
-        targets = [len(stream.chunk_times) + num_chunks for stream in streams]
-        while not any(stream.finished for stream in streams):
-            if all(len(s.chunk_times) >= n for s, n in zip(streams, targets, strict=True)):
-                return
-            await asyncio.sleep(POLL_SECONDS)
-        raise ClientError(f"{client.url}: a stream ended before the stall could be measured")
-
-    async with streaming(client, streams):
-        await wait_for_more_chunks(8)
-        await generate(client, long_prompt)
-        await wait_for_more_chunks(2)
-
-    # Give the server a few steps to drop the streams, so it is idle during the next one's turn.
-    await generate(client, random_completion(rng, num_prompt_tokens=8, max_tokens=16))
-
-    return max(
-        later - earlier
-        for stream in streams
-        for earlier, later in pairwise(stream.chunk_times)
-        if later > long_prompt.sent_at
-    )
-
-
-WORKLOADS = [
-    Workload("single", "1 client, 64 in / 128 out", "decode tok/s", measure_decode),
-    Workload("prefill", "one 2,048-token prompt", "prompt tok/s", measure_prefill),
-    Workload(
-        "chat16",
-        "16 clients, 256 in / 64 out",
-        "output tok/s",
-        partial(measure_throughput, num_clients=16, num_prompt_tokens=256, max_tokens=64),
-    ),
-    Workload(
-        "decode32",
-        "32 clients, 32 in / 128 out",
-        "output tok/s",
-        partial(measure_throughput, num_clients=32, num_prompt_tokens=32, max_tokens=128),
-    ),
-    Workload(
-        "stall",
-        "4 streams meet a 2,048-token prompt",
-        "longest gap, s",
-        measure_stall,
-        lower_is_better=True,
-    ),
-]
-
-
-async def warm_up(client: Client, rng: random.Random) -> None:
-    for num_clients in (1, 4):
-        await measure_throughput(client, rng, num_clients, num_prompt_tokens=32, max_tokens=8)
 
 
 async def run_workload(
