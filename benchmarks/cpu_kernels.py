@@ -1,7 +1,8 @@
 """Times the CPU kernels alone, on random bf16 weights in the shapes of a real model.
 
-    python benchmarks/cpu_kernels.py granite [--profile] [decode:ROWS:CONTEXT | prefill:ROWS:START]
+    python benchmarks/cpu_kernels.py granite [--profile] [STEP ...]
 
+A step is prefill:ROWS:START or decode:ROWS:CONTEXT[:SHARED], where the rows share SHARED tokens.
 Each figure is the best of several runs of a whole step, greedy sampling included.
 """
 
@@ -146,16 +147,18 @@ def ling(kernels) -> tuple[int, int, list[Stage]]:
     return 157184, 1536, stages
 
 
-def make_batch(decoding: bool, rows: int, start: int) -> Batch:
+def make_batch(decoding: bool, rows: int, start: int, shared: int = 0) -> Batch:
     sequences = rows if decoding else 1
     pages = CACHED_TOKENS // PAGE_SIZE // sequences
+    table = ints(range(sequences * pages)).view(sequences, pages)
+    table[1:, : shared // PAGE_SIZE] = table[0, : shared // PAGE_SIZE]
     return Batch(
         token_ids=ints(range(rows)),
         positions=ints([start] * rows if decoding else range(start, start + rows)),
         row_slots=ints(range(rows) if decoding else [0] * rows),
         row_starts=ints(range(rows + 1) if decoding else [0, rows]),
         live_rows=ints([rows]),
-        page_table=ints(range(sequences * pages)).view(sequences, pages),
+        page_table=table,
         spans=None if decoding else (Span(start, rows),),
     )
 
@@ -220,8 +223,8 @@ def main() -> None:
 
     for name in options.steps:
         tier, *sizes = name.split(":")
-        decoding, (rows, start) = tier == "decode", map(int, sizes)
-        batch, logits = make_batch(decoding, rows, start), torch.empty(rows, vocabulary)
+        decoding, (rows, *context) = tier == "decode", map(int, sizes)
+        batch, logits = make_batch(decoding, rows, *context), torch.empty(rows, vocabulary)
         run = partial(step, batch, logits, sampling_rows(rows, 0.0, 1.0))
         ms = best_ms(kernels.capture(run) if decoding else run, options.seconds)
         line = f"{name:18} {ms:8.1f} ms {1e3 * rows / ms:7.1f} tok/s"

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.kernels import inputs, mixers
+from twinserve_kernels.batch import PAGE_SIZE, Span
 from twinserve_kernels.cpu.backend import CpuKernels
 from twinserve_kernels.parameters import RouterParameters
 
@@ -65,3 +66,28 @@ def test_a_context_long_enough_to_revisit_every_strand(cpu_kernels):
     [whole] = mixers.run(mixer, [x], chunk=1800, decoded=0)
     inputs.assert_close(cpu_kernels, whole, mixer.expected(x))
     assert torch.equal(mixers.run(mixer, [x], chunk=333, decoded=40)[0], whole)
+
+
+@pytest.mark.parametrize("heads, kv_heads, dim", [(4, 2, 32), (3, 1, 18)])
+def test_rows_that_share_pages_decode_as_they_do_alone(
+    cpu_kernels, other_thread_counts, heads, kv_heads, dim
+):
+    mixer = mixers.Gqa(cpu_kernels, heads, kv_heads, dim)
+    # How many tokens each row shares with the first, and how many more it has.
+    rows = [(1744, 30), (1744, 0), (1600, 250), (0, 90), *[(208, 60)] * 9, (32, 5), (96, 1)]
+    prefix = torch.randn(1744, mixer.width)
+    sequences = [torch.cat([prefix[:n], torch.randn(own + 1, mixer.width)]) for n, own in rows]
+    table = inputs.page_table(cpu_kernels, len(rows), 1900)
+    for slot, (shared, _) in enumerate(rows, start=1):
+        table[slot, : shared // PAGE_SIZE] = table[1, : shared // PAGE_SIZE]
+    mixer.reset(table)
+    alone = [
+        mixer(x.clone(), inputs.prefill_batch(cpu_kernels, {slot: Span(0, len(x))}, table))[-1]
+        for slot, x in enumerate(sequences, start=1)
+    ]
+    for mixer.kernels in (cpu_kernels, *other_thread_counts):
+        for count in 2, 3, len(rows):
+            positions = {slot: len(x) - 1 for slot, x in enumerate(sequences[:count], start=1)}
+            x = inputs.among_nans(cpu_kernels, torch.stack([x[-1] for x in sequences[:count]]), 2)
+            out = mixer(x, inputs.decode_batch(cpu_kernels, positions, table, count + 2))
+            assert torch.equal(out[:count], torch.stack(alone[:count]))

@@ -11,6 +11,8 @@ one thread computes all its strands or each has its own.
 
 from typing import NamedTuple
 
+from numba import int64
+
 from twinserve_kernels.batch import PAGE_SIZE
 from twinserve_kernels.cpu.activations import sigmoid
 from twinserve_kernels.cpu.attention_block import BLOCK, Block, TokenLayout, attend_block, merge
@@ -29,10 +31,12 @@ from twinserve_kernels.cpu.pointers import (
     stack_floats,
     stack_pointers,
 )
+from twinserve_kernels.cpu.shared_prefixes import SharedPrefixes
 from twinserve_kernels.cpu.simd import LANES, load, load_part, splat, store, store_part
 
 STRANDS = 8
 _STRETCH = 4 * BLOCK  # tokens that go to one strand before the next strand's turn
+_ROUND = STRANDS * _STRETCH
 
 
 class Attention(NamedTuple):
@@ -110,6 +114,13 @@ def _list_block(
             out[page_start + t] = page + t * cache.width
 
 
+@inlined
+def _next_block(strand: int, position: int) -> int:
+    """Where the strand's first block from `position` on starts. `position` starts a block."""
+    stretch = position // _ROUND * _ROUND + strand * _STRETCH
+    return max(stretch, position) if position < stretch + _STRETCH else stretch + _ROUND
+
+
 @compiled
 def _attend_strand(
     strand: int,
@@ -117,27 +128,26 @@ def _attend_strand(
     panel: Floats,
     attention: Attention,
     cache: PagedCache,
+    first: int,
+    end: int,
     total: Floats,
 ) -> None:
-    """Sets the partial `total`. The strand has at least one token."""
+    """Takes the strand's tokens from `first` to `end` into `total`, the partial of those before."""
     tokens, upcoming = stack_pointers(BLOCK), stack_pointers(BLOCK)
     layout, row, head = attention.layout, queries.first_row, queries.cached_head
     partial = stack_floats((2 + layout.value_dim) * LANES)
     widened = stack_floats(BLOCK * layout.width * cache.is_fp8)
-    end = cache.positions[row + queries.rows - 1] + 1
-    start = strand * _STRETCH
+    start = _next_block(strand, first)
     _list_block(cache, row, head, start, end, tokens)
     while start < end:
-        following = start + BLOCK
-        if following % _STRETCH == 0:
-            following += (STRANDS - 1) * _STRETCH
+        following = _next_block(strand, start + BLOCK)
         # After this strand, a thread most likely takes the next one, and then the next head.
         if following < end:
             _list_block(cache, row, head, following, end, upcoming)
-        elif strand + 1 < STRANDS and (strand + 1) * _STRETCH < end:
-            _list_block(cache, row, head, (strand + 1) * _STRETCH, end, upcoming)
+        elif strand + 1 < STRANDS and _next_block(strand + 1, first) < end:
+            _list_block(cache, row, head, _next_block(strand + 1, first), end, upcoming)
         else:
-            _list_block(cache, row, (head + 1) % cache.heads, 0, end, upcoming)
+            _list_block(cache, row, (head + 1) % cache.heads, first, end, upcoming)
         block = Block(start, min(BLOCK, end - start), tokens, upcoming)
         if cache.is_fp8:
             for t in range(BLOCK):
@@ -153,17 +163,65 @@ def _attend_strand(
 
 
 @Kernel
-def attend_strands(task: int, attention: Attention, cache: PagedCache, partials: Rows) -> None:
+def attend_shared(
+    task: int, attention: Attention, cache: PagedCache, shared: SharedPrefixes
+) -> None:
+    """A task is one strand of one cached head, for all the rows of a run."""
+    unit, strand = divmod(task, STRANDS)
+    run, head = divmod(unit, cache.heads)
+    group, end = attention.group, int64(shared.tokens[run])
+    if strand * _STRETCH < end:
+        rows = int64(shared.first_rows[run]), int64(shared.row_counts[run])
+        queries = _Queries(rows[0], rows[1], head * group, group, head)
+        panel = stack_floats((1 + attention.layout.key_dim) * LANES)
+        _gather(queries, attention, cache, panel)
+        _attend_strand(strand, queries, panel, attention, cache, 0, end, shared.partials[task])
+
+
+@compiled
+def _complete_strand(
+    strand: int,
+    queries: _Queries,
+    panel: Floats,
+    attention: Attention,
+    cache: PagedCache,
+    shared: SharedPrefixes,
+    total: Floats,
+) -> None:
+    """Sets the partial `total`, going on from `attend_shared`. The strand is not empty."""
+    row = queries.first_row
+    run = -1 if is_null(shared.runs) else int64(shared.runs[row])
+    first = 0 if run < 0 else int64(shared.tokens[run])
+    if strand * _STRETCH < first:
+        partial = shared.partials[(run * cache.heads + queries.cached_head) * STRANDS + strand]
+        own_lanes = partial + (row - shared.first_rows[run]) * queries.heads
+        for i in range(0, (2 + attention.layout.value_dim) * LANES, LANES):
+            store(total + i, load_part(own_lanes + i, 0, queries.heads))
+    end = cache.positions[row + queries.rows - 1] + 1
+    _attend_strand(strand, queries, panel, attention, cache, first, end, total)
+
+
+@Kernel
+def attend_strands(
+    task: int, attention: Attention, cache: PagedCache, shared: SharedPrefixes, partials: Rows
+) -> None:
     """For decode. Task `t * STRANDS + s` computes strand s of task t of `attend`."""
     queries = _task_queries(task // STRANDS, attention, cache)
     if task % STRANDS * _STRETCH <= cache.positions[queries.first_row]:
         panel = stack_floats((1 + attention.layout.key_dim) * LANES)
         _gather(queries, attention, cache, panel)
-        _attend_strand(task % STRANDS, queries, panel, attention, cache, partials[task])
+        _complete_strand(task % STRANDS, queries, panel, attention, cache, shared, partials[task])
 
 
 @Kernel
-def attend(task: int, attention: Attention, cache: PagedCache, partials: Rows, out: Rows) -> None:
+def attend(
+    task: int,
+    attention: Attention,
+    cache: PagedCache,
+    shared: SharedPrefixes,
+    partials: Rows,
+    out: Rows,
+) -> None:
     """`partials` is the output of `attend_strands`, or None to compute the strands here."""
     value_dim = attention.layout.value_dim
     panel = stack_floats((1 + attention.layout.key_dim) * LANES)
@@ -180,7 +238,7 @@ def attend(task: int, attention: Attention, cache: PagedCache, partials: Rows, o
         for strand in range(min(STRANDS, cache.positions[end - 1] // _STRETCH + 1)):
             if is_null(partials[0]):
                 partial = scratch
-                _attend_strand(strand, queries, panel, attention, cache, partial)
+                _complete_strand(strand, queries, panel, attention, cache, shared, partial)
             else:
                 partial = partials[task * STRANDS + strand]
             if strand == 0:

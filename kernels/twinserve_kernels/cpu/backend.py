@@ -20,6 +20,7 @@ from twinserve_kernels.cpu import (
     norms,
     packing,
     sampling,
+    shared_prefixes,
 )
 from twinserve_kernels.cpu import streams as residual_streams
 from twinserve_kernels.cpu.attention_block import TokenLayout
@@ -60,6 +61,7 @@ KERNELS = tuple(
         norms,
         packing,
         sampling,
+        shared_prefixes,
     )
     for value in vars(module).values()
     if isinstance(value, Kernel)
@@ -363,13 +365,33 @@ class CpuKernels:
             stride = selection.groups.stride(0)
             self._launch(attention.attend_selected, grid, work, cache, selection, stride, out)
             return out
+        shared = self._attend_shared(work, cache) if decoding else None
         partials = None
         if decoding and units * tasks_per_unit < 4 * self.threads:
             strands = Grid(units, batch.live_rows, tasks_per_unit * attention.STRANDS)
             partials = self._empty(units * strands.tasks_per_unit, (2 + layout.value_dim) * LANES)
-            self._launch(attention.attend_strands, strands, work, cache, partials)
-        self._launch(attention.attend, grid, work, cache, partials, out)
+            self._launch(attention.attend_strands, strands, work, cache, shared, partials)
+        self._launch(attention.attend, grid, work, cache, shared, partials, out)
         return out
+
+    def _attend_shared(
+        self, work: attention.Attention, cache: kv_cache.PagedCache
+    ) -> shared_prefixes.SharedPrefixes | None:
+        longest_run, most_runs = LANES // work.group, work.rows // 2
+        if longest_run < 2 or not most_runs:
+            return None
+        sizes, tasks = [1, *[most_runs] * 3, work.rows], cache.heads * attention.STRANDS
+        shared = shared_prefixes.SharedPrefixes._make(
+            (
+                *self._empty(sum(sizes), dtype=torch.int32).split(sizes),
+                self._empty(most_runs * tasks, (2 + work.layout.value_dim) * LANES),
+            )
+        )
+        rows = work.rows, work.live_rows, longest_run
+        self._launch(shared_prefixes.find_shared_prefixes, Grid(1), cache, *rows, shared)
+        grid = Grid(most_runs, shared.run_count, tasks)
+        self._launch(attention.attend_shared, grid, work, cache, shared)
+        return shared
 
 
 def _each_row(x: Tensor, batch: Batch) -> Grid:
