@@ -3,11 +3,10 @@
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from twinserve_kernels.cpu.kernel import compiled, inlined
-from twinserve_kernels.cpu.pointers import F32, I8, I32, I64
+from twinserve_kernels.cpu.pointers import F32, I8, I32
 from twinserve_kernels.cpu.simd import (
     LANES,
     VECTOR,
@@ -64,28 +63,30 @@ def emit_decode(builder, storage, address, odd=False):
     return emit_widen_fp16(builder, each(builder.and_, each(builder.ashr, top, gap), fields))
 
 
-def build_expander(storage):
-    """Returns `expand(codes, steps, out)`, which decodes an even number of panel steps to fp32."""
+def build_decoder(storage):
+    """Returns `decode(address, odd)`, which is `emit_decode` for Numba code."""
 
     @intrinsic
-    def decode_two(_, address):
+    def decode(_, address, odd):
         def emit(context, builder, signature, args):
-            second = builder.gep(args[0], [I64(LANES if BITS[storage] == 8 else 0)])
-            steps = (
-                emit_decode(builder, storage, args[0]),
-                emit_decode(builder, storage, second, True),
-            )
-            return cgutils.pack_array(builder, steps)
+            halves = (emit_decode(builder, storage, args[0], each) for each in (True, False))
+            return builder.select(args[1], *halves)
 
-        return types.UniTuple(VECTOR, 2)(address), emit
+        return VECTOR(address, types.boolean), emit
 
-    step_bytes = LANES * BITS[storage] // 8
+    return decode
+
+
+def build_expander(storage):
+    """Returns `expand(codes, steps, out)`, which decodes an even number of panel steps to fp32."""
+    decode, step_bytes = build_decoder(storage), LANES * BITS[storage] // 8
+    odd_offset = LANES if BITS[storage] == 8 else 0
 
     @compiled
     def expand(codes, steps, out):
         for step in range(0, steps, 2):
-            even, odd = decode_two(codes + step * step_bytes)
-            store(out + step * LANES, even)
-            store(out + (step + 1) * LANES, odd)
+            even = codes + step * step_bytes
+            store(out + step * LANES, decode(even, False))
+            store(out + (step + 1) * LANES, decode(even + odd_offset, True))
 
     return expand

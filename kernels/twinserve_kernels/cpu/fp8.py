@@ -1,15 +1,19 @@
 """Tokens in and out of an FP8 cache. A code is a sign, 4 bits of exponent and 3 of mantissa."""
 
-from numba import float32, int64, uint32
+from numba import float32, int64
 
+from twinserve_kernels.cpu.decoders import FP8, build_decoder, shortfall
 from twinserve_kernels.cpu.kernel import compiled
-from twinserve_kernels.cpu.pointers import Floats, as_bytes, bits_of_float, float_from_bits
+from twinserve_kernels.cpu.pointers import Floats, as_bytes, bits_of_float, stack_floats
+from twinserve_kernels.cpu.simd import LANES, store, store_part
 
 _LARGEST = 448.0
 _LEAST_NORMAL = 2.0**-6
 _SUBNORMAL_STEP = 2.0**-9
 # The difference between the biases of fp32's exponent and this one's, in a code's position.
 _REBIAS = (127 - 7) << 3
+
+_decode = build_decoder(FP8)
 
 
 @compiled
@@ -27,9 +31,11 @@ def narrow(target: Floats, source: Floats, count: int) -> None:
 
 @compiled
 def widen(target: Floats, source: Floats, count: int) -> None:
-    codes = as_bytes(source)
-    for i in range(count):
-        code = int64(codes[i]) & 0x7F
-        normal = float_from_bits(uint32((code + _REBIAS) << 20))
-        size = float32(code) * float32(_SUBNORMAL_STEP) if code < 8 else normal
-        target[i] = -size if codes[i] > 0x7F else size
+    whole = count // LANES * LANES
+    for i in range(0, whole, LANES):
+        store(target + i, _decode(as_bytes(source) + i, False) * shortfall(FP8))
+    if whole < count:  # A vector's worth of codes would reach past the cache's end.
+        rest = as_bytes(stack_floats(LANES // 4))
+        for i in range(LANES):
+            rest[i] = as_bytes(source)[min(whole + i, count - 1)]
+        store_part(target, whole, count, _decode(rest, False) * shortfall(FP8))
