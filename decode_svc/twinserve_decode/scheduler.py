@@ -12,6 +12,9 @@ from twinserve_engine.tokens import ScoredToken
 from twinserve_engine.transport.interface import Fetch, Transport
 
 ROLE = "decode"
+# Replicas step together, at the pace of the fullest. For its cached prefix, a request may join one
+# that has up to a quarter and four more requests than the least busy.
+_BUSIER_FACTOR, _BUSIER_REQUESTS = 1.25, 4
 
 
 @dataclass(eq=False, slots=True)
@@ -111,13 +114,14 @@ class DecodeScheduler:
             deliver(batch)
 
     def _admit(self) -> None:
-        while self._waiting:
-            request = next(iter(self._waiting.values()))
+        for request in list(self._waiting.values()):
             known = len(request.token_ids)
             replicas = self._allocator.replicas_with_room(known, leave_room_to_grow=True)
             if not replicas:
                 return
-            lease = self._allocator.lease(ROLE, known, replicas[0])
+            if (replica := self._choose_replica(request, replicas)) is None:
+                continue
+            lease = self._allocator.lease(ROLE, known, replica)
             del self._waiting[request.request_id]
             active = _Active(request, lease, position=known - 1, fetching=known > 1)
             self._active[request.request_id] = active
@@ -127,6 +131,19 @@ class DecodeScheduler:
                 self._transport.start(
                     Fetch(request.request_id, request.prefill_address, known - 1, lease, on_end)
                 )
+
+    def _choose_replica(self, request: DecodeRequest, replicas: list[int]) -> int | None:
+        """`replicas` has the least busy first. None if the choice must wait for the prompt."""
+        if len(replicas) == 1 or len(request.token_ids) == 1:
+            return replicas[0]
+        busy = self._allocator.slots_in_use
+        most = busy(replicas[0]) * _BUSIER_FACTOR + _BUSIER_REQUESTS
+        cached = {}
+        for replica in (replica for replica in replicas if busy(replica) <= most):
+            if (tokens := self._transport.cached_tokens(request.request_id, replica)) is None:
+                return None
+            cached[replica] = tokens
+        return max(cached, key=cached.__getitem__)
 
     def _end_fetch(self, active: _Active, error: str | None) -> None:
         active.fetching = False

@@ -117,6 +117,11 @@ class PrefillScheduler:
         else:
             self._prompts[request_id] = prompt
 
+    def cached_tokens(self, request_id: int, replica: int) -> int | None:
+        if (prompt := self._prompts.get(request_id)) is None:
+            return None
+        return self._cache.match(replica, prompt.digests).usable * self._page_size
+
     def attach(self, request_id: int, receiver: Receiver) -> None:
         if request_id in self._receivers or request_id in self._running:
             receiver.fail("the request id is in use")

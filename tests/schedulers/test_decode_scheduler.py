@@ -1,3 +1,5 @@
+from unittest import mock
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,8 +18,8 @@ from twinserve_prefill.scheduler import PrefillScheduler, Prompt
 class Tiers:
     """Both schedulers on one allocator, with a gateway that resumes preempted requests."""
 
-    def __init__(self, pages, slots, snapshot_pages=0, most_cached=100):
-        self.allocator = Allocator(pages, slots, page_size=4)
+    def __init__(self, pages, slots, snapshot_pages=0, most_cached=100, replicas=1):
+        self.allocator = Allocator(pages, slots, page_size=4, replicas=replicas)
         cache = PrefixCache(self.allocator, States(snapshot_pages), most_cached)
         self.prefill = PrefillScheduler(self.allocator, cache, 8, WorkModel())
         self.decode = DecodeScheduler(self.allocator, LocalTransport(self.prefill))
@@ -30,7 +32,9 @@ class Tiers:
         self.open[self.next_id] = [prompt_length, max_tokens, generated]
         if len(tokens) > 1:
             digests = prefix_digests(tokens[:-2], bytes(max_tokens % 3), 4)
-            prompt = Prompt(tokens[:-1], lambda error: None, digests, [prompt_length])
+            self.last_prompt = prompt = Prompt(
+                tokens[:-1], lambda error: None, digests, [prompt_length]
+            )
             self.prefill.submit(self.next_id, prompt)
         self.decode.add(
             DecodeRequest(
@@ -53,9 +57,10 @@ class Tiers:
     def turn(self):
         """As on a GPU, a step is scheduled before the one before it is complete."""
         rows = self.decode.next_rows()
-        held = [page for row in rows for page in row.lease.pages]
-        assert 0 not in held and self.allocator.free_pages >= 0
-        assert all(held.count(row.lease.pages[row.position // 4]) == 1 for row in rows)
+        held = [(row.lease.replica, page) for row in rows for page in row.lease.pages]
+        written = [(row.lease.replica, row.lease.pages[row.position // 4]) for row in rows]
+        assert all(page for _, page in held) and self.allocator.free_pages >= 0
+        assert all(held.count(page) == 1 for page in written)
         self.decode.complete(self.queued_rows, [ScoredToken(7, 0.0)] * len(self.queued_rows))
         self.queued_rows = rows
         self.prefill.hand_over(self.prefill.next_chunks())
@@ -127,3 +132,26 @@ def test_the_end_of_a_gateways_stream_frees_its_requests():
     tiers.turn()
     tiers.decode.cancel_all(tiers.outputs.extend)
     assert (tiers.allocator.free_pages, tiers.decode.waiting, tiers.decode.running) == (10, 0, 0)
+
+
+def test_a_request_joins_the_replica_that_has_its_prefix_unless_that_is_much_busier():
+    tiers, cached = Tiers(pages=200, slots=16, replicas=2), []
+    for _ in range(6):
+        tiers.add(6, 99)
+        tiers.turn()
+        cached.append(tiers.last_prompt.cached_tokens)
+    assert cached == [0, 4, 4, 4, 4, 0]
+
+
+def test_the_choice_of_a_replica_waits_for_a_late_prompt_and_holds_up_no_other():
+    tiers = Tiers(pages=200, slots=16, replicas=2)
+    tiers.add(6, 99)
+    tiers.turn()
+    with mock.patch.object(tiers.prefill, "submit") as late:
+        tiers.add(6, 99)
+    tiers.add(1, 99)
+    tiers.turn()
+    assert (tiers.decode.running, tiers.decode.waiting) == (2, 1)
+    tiers.prefill.submit(*late.call_args.args)
+    tiers.turn()
+    assert tiers.last_prompt.cached_tokens == 4

@@ -86,6 +86,9 @@ class Allocator:
     def free_slots(self) -> int:
         return sum(slots.free for slots in self._slots)
 
+    def slots_in_use(self, replica: int) -> int:
+        return len(self._slots[replica].leases)
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 

@@ -42,6 +42,9 @@ class GrpcTransport:
         self._room = asyncio.Semaphore(MAX_UNWRITTEN_FRAMES)
         self._open: dict[int, Future[None]] = {}  # Belongs to the engine thread.
 
+    def cached_tokens(self, request_id: int, replica: int) -> int:
+        return 0  # The cache is in another worker, and serves every replica alike.
+
     def start(self, fetch: Fetch) -> None:
         self._loaded.pool.allocator.grow(fetch.lease, fetch.tokens)
         call = asyncio.run_coroutine_threadsafe(self._receive(fetch), self._event_loop)

@@ -29,6 +29,9 @@ class Fetch:
 class Transport(Protocol):
     """Decode's end."""
 
+    def cached_tokens(self, request_id: int, replica: int) -> int | None:
+        """How much of the prompt a lease on that replica would be spared. None: ask again later."""
+
     def start(self, fetch: Fetch) -> None: ...
 
     def cancel(self, request_id: int) -> None:
@@ -57,6 +60,9 @@ class Receiver(Protocol):
 
 class CacheSource(Protocol):
     """The prefill tier, as a transport sees it."""
+
+    def cached_tokens(self, request_id: int, replica: int) -> int | None:
+        """None until the prompt has arrived."""
 
     def attach(self, request_id: int, receiver: Receiver) -> None: ...
 

@@ -8,6 +8,9 @@ class LocalTransport:
     def __init__(self, source: CacheSource) -> None:
         self._source = source
 
+    def cached_tokens(self, request_id: int, replica: int) -> int | None:
+        return self._source.cached_tokens(request_id, replica)
+
     def start(self, fetch: Fetch) -> None:
         self._source.attach(fetch.request_id, _LocalReceiver(fetch))
 
