@@ -1,6 +1,7 @@
 """Who may join a cluster, and under what address."""
 
 import asyncio
+import signal
 import socket
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 import redis
 
 from benchmarks.chaos import ask
-from benchmarks.local_cluster import TOKEN, TWINSERVE, free_port, wait_until
+from benchmarks.local_cluster import PATIENCE_S, TOKEN, TWINSERVE, free_port, wait_until
 from tests.gateway.scripted_worker import ScriptedWorker
 from tests.gateway.stack import MODEL, Stack, eventually
 from tests.support.tiny_models import edit_config, edit_tensors, random_prompt
@@ -172,3 +173,16 @@ def test_the_command_refuses_exposure_before_it_looks_for_the_model(tmp_path):
     ]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.returncode == 1 and result.stderr.startswith("error: --host 0.0.0.0 would be")
+
+
+def test_a_worker_that_is_still_loading_handles_sigterm(tmp_path):
+    """A container's first process ignores the signals that it does not handle."""
+    program = """
+import signal
+from twinserve_cli import main, worker
+worker.load_for_role = lambda *_: signal.raise_signal(signal.SIGTERM)
+main.main()
+"""
+    arguments = "decode", tmp_path, "--port", "0", "--redis", f"redis://127.0.0.1:{free_port()}"
+    worker = subprocess.run([sys.executable, "-c", program, *arguments], timeout=PATIENCE_S)
+    assert worker.returncode == 128 + signal.SIGTERM

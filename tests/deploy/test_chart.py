@@ -65,6 +65,17 @@ def test_an_upgrade_leaves_replicas_to_the_autoscaler():
     assert list(release.all("HorizontalPodAutoscaler")) == ["decode"]
 
 
+@pytest.mark.parametrize(("startup", "scale_down"), [(900, 60), (60, 900)])
+def test_a_woken_tier_is_not_put_back_to_sleep_while_it_loads(startup, scale_down):
+    values = {
+        "startupSeconds": startup,
+        "autoscaler": {"scaleDownSeconds": scale_down},
+        "decode": {"autoscaling": {"enabled": True, "minReplicas": 0}},
+    }
+    scaler = render(values=MODEL | values).all("ScaledObject")["decode"]
+    assert scaler["spec"]["cooldownPeriod"] == 900
+
+
 @pytest.mark.parametrize(
     ("values", "complaint"),
     [
