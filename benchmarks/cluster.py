@@ -5,6 +5,7 @@ python -m benchmarks.cluster resume|overload|memory|prefix
 
 import argparse
 import asyncio
+import math
 import random
 import statistics
 import tempfile
@@ -64,8 +65,8 @@ async def resume() -> None:
             print(f"computing 2,000 tokens: {completion.chunk_times[0] - completion.sent_at:.2f} s")
 
 
-async def overload(client_timeout: float | None, max_queued: int | None) -> None:
-    """A minute of arrivals at five times capacity, and then one request at a time."""
+async def overload(seconds: float, client_timeout: float | None, max_queued: int | None) -> None:
+    """Arrivals at five times capacity, and then one request at a time."""
     rng, outcomes = random.Random(0), Counter[str]()
 
     async def send(client: Client, timeout: float | None = None) -> float:
@@ -81,7 +82,7 @@ async def overload(client_timeout: float | None, max_queued: int | None) -> None
             if "HTTP 429" not in str(error):
                 raise
             outcomes["429"] += 1
-        return float("inf")
+        return math.inf
 
     queue = ("--max-queued-requests", max_queued) if max_queued else ()
     with running("prefill", "decode", gateway_flags=queue) as cluster:
@@ -94,14 +95,17 @@ async def overload(client_timeout: float | None, max_queued: int | None) -> None
             outcomes.clear()
             async with asyncio.TaskGroup() as flood:
                 started = time.perf_counter()
-                for index in range(int(60 * 5 * capacity)):
+                for index in range(int(seconds * 5 * capacity)):
                     await asyncio.sleep(started + index / (5 * capacity) - time.perf_counter())
                     flood.create_task(send(client, client_timeout))
                 ended, during = time.perf_counter(), dict(outcomes)
+                latencies = []
                 while (latency := await send(client)) > 2 * normal:
+                    latencies.append(latency)
                     await asyncio.sleep(0.1)
                 recovery = time.perf_counter() - latency - ended
             print(f"in {ended - started:.0f} s: {during}")
+            print("then, in seconds:", *(f"{each:.2f}" for each in latencies if each < math.inf))
             print(f"latency within twice normal after {recovery:.1f} s")
 
 
@@ -144,6 +148,7 @@ async def prefix() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measurement", choices=["resume", "overload", "memory", "prefix"])
+    parser.add_argument("--seconds", type=float, default=60, help="overload: how long it lasts")
     parser.add_argument("--client-timeout", type=float, help="overload: seconds until they leave")
     parser.add_argument("--max-queued-requests", type=int, help="overload: for the gateway")
     parser.add_argument("--requests", type=int, default=20000, help="memory")
@@ -152,7 +157,8 @@ def main() -> None:
         case "resume":
             asyncio.run(resume())
         case "overload":
-            asyncio.run(overload(arguments.client_timeout, arguments.max_queued_requests))
+            limits = arguments.client_timeout, arguments.max_queued_requests
+            asyncio.run(overload(arguments.seconds, *limits))
         case "memory":
             asyncio.run(memory(arguments.requests))
         case "prefix":

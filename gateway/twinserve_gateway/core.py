@@ -19,6 +19,7 @@ from twinserve_gateway.request import (
     TokenizeChat,
     TokenizeText,
 )
+from twinserve_gateway.retries import Retries
 from twinserve_gateway.telemetry.monitor import Monitor
 from twinserve_gateway.telemetry.record import RequestRecord
 from twinserve_gateway.workers import WorkerPool
@@ -98,8 +99,9 @@ class Core:
                 plans = await self._in_thread(plan, is_slow=size > _SMALL_BYTES)
             else:
                 plans = await self.compute(plan, size)
+            retries = Retries()
             choices = [
-                Choice(index, each, Relay(self.pool, self.admission, each.add, each.run, record))
+                Choice(index, each, Relay(self.pool, self.admission, each, retries, record))
                 for index, each in enumerate(plans)
             ]
             return Generation(choices, request.n)

@@ -27,6 +27,8 @@ class ChoicePlan:
     run: RunRequest
     reader: Reader
     echo: Echo | None
+    # What to blame if its grammar fails.
+    grammar_field: str
 
 
 class Planner:
@@ -54,7 +56,7 @@ class Planner:
         echoes = isinstance(request, CompletionRequest) and request.echo
         if echoes:
             _check_prompt_logprobs(request, prompts)
-        grammar = self._grammar(request, prompts[0], limits.vocab_size)
+        grammar, grammar_field = self._grammar(request, prompts[0], limits.vocab_size)
         choice = token_choice(request, self._defaults, grammar, limits.vocab_size)
         stop_token_ids = self._stop_token_ids(request, limits.vocab_size)
 
@@ -76,9 +78,8 @@ class Planner:
                 run.scoring.next_token_id = add.token_ids[-1]
                 run.scoring.top_logprobs = choice.top_logprobs
             for index in range(request.n):
-                plan = ChoicePlan(
-                    deepcopy(add), deepcopy(run), self._reader(request, prompt, echo), echo
-                )
+                reader = self._reader(request, prompt, echo)
+                plan = ChoicePlan(deepcopy(add), deepcopy(run), reader, echo, grammar_field)
                 plan.add.choice.seed = choice_seed(request.seed, index)
                 plans.append(plan)
         return plans
@@ -91,10 +92,10 @@ class Planner:
             raise InvalidRequestError("min_tokens", "every token is a stop token")
         return sorted(token_ids)
 
-    def _grammar(self, request: Request, prompt: Prompt, vocab_size: int) -> str:
-        """Empty if the reply is free."""
+    def _grammar(self, request: Request, prompt: Prompt, vocab_size: int) -> tuple[str, str]:
+        """And the field that asks for it. Both are empty if the reply is free."""
         if not request.is_constrained:
-            return ""
+            return "", ""
         rule, field = request.content_rule(), request.constraint_field
         if isinstance(request, ChatRequest) and (request.must_call or rule is None):
             field = "tools"
@@ -113,7 +114,7 @@ class Planner:
             else:  # A completion has neither reasoning nor calls, whatever the model.
                 grammar = detect_format(None).grammar("", None, False, False, rule)
             self._grammars.check(grammar, self.prompts.tokenizer, vocab_size)
-        return grammar
+        return grammar, field
 
     def _reader(self, request: Request, prompt: Prompt, echo: Echo | None) -> Reader:
         if not isinstance(request, ChatRequest):

@@ -21,6 +21,8 @@ class Needs:
     fingerprint: str | None = None
     # These have failed it before, and are a last resort.
     shunned: set[Worker] = field(default_factory=set)
+    # Set once it has failed: these come before others that are trusted as much.
+    refuge: set[Worker] | None = None
 
 
 @dataclass(frozen=True)
@@ -85,8 +87,8 @@ def counted(demand: Demand, amount: int) -> Iterator[None]:
         demand.own -= amount
 
 
-def _distrust(worker: Worker, needs: Needs) -> int:
-    return worker.is_late + (worker in needs.shunned)
+def _distrust(worker: Worker, needs: Needs) -> tuple[int, bool]:
+    return worker.is_late + (worker in needs.shunned), worker not in (needs.refuge or ())
 
 
 def _pages(worker: Worker, needs: Needs) -> int:

@@ -73,7 +73,7 @@ class Gateway:
         self.can_chat = tokenizer is not None and tokenizer.chat_template is not None
 
         self._settings, self._folder = settings, folder
-        self._admission = Admission(settings.max_queued_requests)
+        self._admission = Admission(settings.max_queued_requests, self.pool.window)
         self._core = Core(self.model_name, planner, self.pool, access, self._admission, monitor)
         self._monitoring = monitor.running(metrics_listener)
         self._cleanup = AsyncExitStack()

@@ -1,6 +1,7 @@
 """The workers behind this gateway, which come and go."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,6 +13,8 @@ from twinserve_gateway.routing import Needs, Route, choose_route, with_partners
 from twinserve_gateway.worker_link import Worker
 
 _DESCRIBE_TIMEOUT_S = 2.0
+# A decode worker's window, in requests and as a share of its slots. The larger counts.
+LEAST_WINDOW, _WINDOW_SHARE = 32, 1 / 8
 _Found = TypeVar("_Found")
 
 
@@ -52,6 +55,15 @@ class WorkerPool:
 
     def serving(self, role: str) -> list[Worker]:
         return [w for w in self._workers.values() if w.is_serving and role in w.tiers]
+
+    def window(self) -> float:
+        """How many requests that await a first token keep the workers busy.
+
+        With no workers it has no limit, so that all waits for one run at the same time.
+        """
+        slots = (worker.tiers["decode"].slots for worker in self.serving("decode"))
+        window = sum(max(LEAST_WINDOW, count * _WINDOW_SHARE) for count in slots)
+        return window if window and self.can_serve else math.inf
 
     async def describe(self) -> dict[Worker, DescribeResponse]:
         """A fresh report from each worker that answers."""

@@ -22,6 +22,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         self.state = pb.DescribeResponse.STATE_SERVING
         # Reported on top of what it really holds, as if for other gateways.
         self.other_load = {}
+        self.records_experts = False
         self.open_runs = set()
         self.decoding = {}
         self.streams_opened = 0
@@ -33,6 +34,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
         # Each of these counts generated tokens.
         self.stall_at = None
         self.fail_at = None
+        self.failure = pb.DecodeOutput.ENDING_FAILED
         self.preempt_at = set()
         self.hold_outputs = False
         # A Run ends as soon as it is not held, with the status code run_error if that is set.
@@ -73,7 +75,13 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
             state=self.state,
             fingerprint=self.fingerprint,
             page_tokens=16,
+            expert_load_imbalance=1.0 if self.records_experts else None,
         )
+
+    async def RecordExperts(self, request, context):
+        if not self.records_experts:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "scripted refusal")
+        return pb.RecordExpertsResponse()
 
     async def Run(self, request, context):
         self.runs.append(request)
@@ -141,7 +149,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
                 self.preempt_at.remove(count)
                 output.ending = pb.DecodeOutput.ENDING_PREEMPTED
             elif count == self.fail_at:
-                output.ending, output.error = pb.DecodeOutput.ENDING_FAILED, "scripted failure"
+                output.ending, output.error = self.failure, "scripted failure"
             else:
                 self._fill_token(output, add, count)
             outputs.append(output)

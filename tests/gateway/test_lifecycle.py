@@ -1,4 +1,5 @@
 import asyncio
+import math
 import select
 import subprocess
 import sys
@@ -14,7 +15,9 @@ from tests.gateway.stack import MODEL, PATIENCE_S, Stack, events, eventually
 from tests.gateway.vocabularies import write_sentencepiece
 from twinserve.v1.inference_pb2 import GenerateRequest
 from twinserve_common.errors import StartupError
+from twinserve_gateway import admission
 from twinserve_gateway.planner import Planner
+from twinserve_gateway.workers import LEAST_WINDOW
 
 
 def test_with_no_workers_the_model_is_listed_and_requests_wait(bare_model):
@@ -94,6 +97,81 @@ def test_a_burst_fills_the_queue_and_the_rest_get_429(bare_model):
             assert ("grpc-retry-pushback-ms", "1000") in call.trailing_metadata()
         eventually(lambda: stack.queued() == 0)
         assert stack.complete(max_tokens=0).status_code == 400 and stack.queued() == 0
+
+
+def test_workers_get_a_window_of_the_queue_and_a_batch_is_served_whole(split):
+    _, decode = split.workers
+    decode.hold_outputs = True
+    with split.stream(prompt=[[5]] * 10, n=10, max_tokens=1) as response:
+        eventually(lambda: len(decode.adds) >= LEAST_WINDOW)
+        split.wait_until_heard()
+        assert (len(decode.adds), split.queued()) == (LEAST_WINDOW, 100)
+        decode.hold_outputs = False
+        assert len(events(response.iter_lines())) == 100
+
+
+@pytest.mark.parametrize(
+    ("standing_s", "order"), [(math.inf, [0, 1, 2, 3, 4, 6, 7]), (0, [0, 7, 6, 1, 4, 3, 2])]
+)
+def test_a_standing_queue_serves_the_newest_first_but_not_only(monkeypatch, standing_s, order):
+    monkeypatch.setattr(admission, "STANDING_S", standing_s)
+    queue, served = admission.Admission(100, window=lambda: 1), []
+
+    async def request():
+        task = asyncio.current_task()
+        try:
+            await queue.wait_for_turn(task)
+            served.append(int(task.get_name()))
+            await asyncio.sleep(0)
+        finally:
+            queue.leave(task, has_finished=True)
+
+    async def crowd():
+        tasks = [asyncio.create_task(request(), name=str(number)) for number in range(8)]
+        await asyncio.sleep(0)
+        tasks[5].cancel()
+        await asyncio.wait(tasks, timeout=PATIENCE_S)
+
+    asyncio.run(crowd())
+    assert served == order
+
+
+def test_the_window_narrows_only_while_clients_abandon_more_than_they_finish():
+    queue, running = admission.Admission(100, window=lambda: 16), []
+
+    async def request():
+        await queue.wait_for_turn(task := asyncio.current_task())
+        running.append(task)
+
+    async def running_after(count, has_finished):
+        for _ in range(count):
+            queue.leave(running.pop(), has_finished)
+            await asyncio.sleep(0)
+        return len(running)
+
+    async def crowd():
+        tasks = [asyncio.create_task(request()) for _ in range(100)]
+        await asyncio.sleep(0)
+        assert await running_after(5, has_finished=True) == 16
+        assert await running_after(30, has_finished=False) == 1
+        assert await running_after(20, has_finished=True) == 16
+        assert not all(task.done() for task in tasks)
+
+    asyncio.run(crowd())
+
+
+def test_the_expert_record_needs_only_one_tier_that_records(split):
+    prefill, decode = split.workers
+
+    def dump():
+        return split.http.get("/dump_expert_distribution_record")
+
+    assert dump().status_code == 400
+    decode.records_experts = True
+    assert [entry["roles"] for entry in dump().json()["data"]] == [["decode"]]
+    split.run(prefill.stop())
+    eventually(lambda: split.http.get("/health").status_code == 503)
+    assert split.http.post("/start_expert_distribution_record").json()["workers"] == 1
 
 
 def test_a_draining_gateway_finishes_what_it_has_and_takes_no_more(split):

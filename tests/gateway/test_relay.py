@@ -114,6 +114,32 @@ def test_a_failed_decode_cancels_the_run_and_ends_the_stream_with_an_error(stack
     stack.wait_until_idle()
 
 
+def test_retries_of_many_choices_reach_one_more_worker_each(bare_model):
+    first, *others = workers = [ScriptedWorker() for _ in range(8)]
+    first.hold_outputs = True
+    for worker in workers:
+        worker.fail_at = 0
+    with Stack(bare_model, *workers, start=False) as stack:
+        stack.enlist(first)
+        with stack.stream(n=4) as response:
+            eventually(lambda: len(first.decoding) == 4)
+            stack.enlist(*workers)
+            stack.run(first.stop())
+            (event,) = events(response.iter_lines())
+    assert "gave up after 4 attempts" in event["error"]["message"]
+    assert sum(bool(worker.adds) for worker in others) == 3
+
+
+def test_choices_that_lose_a_worker_together_spend_one_retry(bare_model):
+    first, second = ScriptedWorker(), ScriptedWorker()
+    first.stall_at = 0
+    with Stack(bare_model, first, second) as stack, stack.stream(n=16, max_tokens=1) as response:
+        eventually(lambda: len(first.decoding) > 4)
+        stack.run(first.stop())
+        reasons = [e["choices"][0]["finish_reason"] for e in events(response.iter_lines())]
+    assert reasons == ["length"] * 16
+
+
 def test_losing_prefill_after_the_handoff_costs_nothing(split):
     prefill, decode = split.workers
     prefill.hold_runs, decode.stall_at = True, 1

@@ -2,6 +2,7 @@
 
 import json
 
+import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
@@ -9,6 +10,7 @@ from tests.gateway.scripted_worker import VOCAB_SIZE, ScriptedWorker
 from tests.gateway.stack import MODEL, Stack
 from tests.gateway.vocabularies import write_kimi
 from twinserve.v1 import inference_pb2 as pb
+from twinserve.v1.worker_pb2 import DecodeOutput
 from twinserve_common.grammar import GrammarVocabulary
 from twinserve_common.tokenizer.load import load_tokenizer
 
@@ -185,3 +187,19 @@ def test_a_round_trip_over_grpc(model):
     request.messages.add(role="tool", tool_call_id=calls[1].id, content="noon")
     list(model.stack.grpc.Chat(request))
     assert "functions.clock:1noon" in model.prompt_text
+
+
+@pytest.mark.parametrize(
+    ("field", "request_fields"),
+    [
+        ("tools", {"tools": TOOLS, "tool_choice": "required"}),
+        ("structured_outputs", {"extra_body": {"guided_regex": "a+"}}),
+        ("response_format", {"response_format": {"type": "json_object"}}),
+    ],
+)
+def test_a_grammar_that_fails_mid_reply_blames_its_field(model, monkeypatch, field, request_fields):
+    monkeypatch.setattr(model.stack.worker, "fail_at", 1)
+    monkeypatch.setattr(model.stack.worker, "failure", DecodeOutput.ENDING_INVALID)
+    with pytest.raises(openai.BadRequestError, match="scripted failure") as refusal:
+        model.ask("Hmm.</think>Cold.", **request_fields)
+    assert refusal.value.param == field
