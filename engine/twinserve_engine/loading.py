@@ -90,7 +90,7 @@ def load_model(
     device = device or open_device(settings, dtype)
     source: WeightSource = checkpoint or DummyWeights(config, dtype, device.kernels.device)
     if checkpoint and config is stored_config:
-        weight_bytes = checkpoint.bytes(shard)
+        weight_bytes = checkpoint.bytes(shard, device.kernels.dtype)
     else:
         weight_bytes = config.weight_bytes(shard, dtype.itemsize)
         if config.quantizations:

@@ -92,8 +92,28 @@ def test_the_config_alone_tells_which_of_glms_matrices_are_quantised_how(quantiz
     folder = quantized[form][1]
     config = read_model_config(folder)
     checkpoint = Checkpoint([folder / "model.safetensors"], config)
-    assert config.weight_bytes(config, 4) == checkpoint.bytes(config)
+    assert config.weight_bytes(config, 4) == checkpoint.bytes(config, torch.float32)
     assert config.expert_fp8_group == {"glm-fp8": 128, "glm-quark": None}[form]
+
+
+def test_matrices_that_are_expanded_at_load_count_as_plain(quantized, tmp_path):
+    def count(folder, dtype):
+        config = read_model_config(folder)
+        return Checkpoint([folder / "model.safetensors"], config).bytes(config, dtype)
+
+    folder = quantized["deepseek-fp8"][1]
+    config = read_model_config(folder)
+    assert count(folder, torch.float32) == config.weight_bytes(config, 4)
+    assert count(folder, torch.bfloat16) < count(folder, torch.float32)
+
+    def quantize_embedding(tensors):
+        table = tensors[name := "model.embed_tokens.weight"]
+        scales = torch.ones([-(-size // 128) for size in table.shape])
+        return tensors | {name: table.to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+
+    edit_tensors(edited := shutil.copytree(folder, tmp_path / "model"), quantize_embedding)
+    assert count(edited, torch.float32) == count(folder, torch.float32)
+    assert len(answer(LocalEngine(edited), 2)) == 2
 
 
 def answer_on_two_ranks(folder):

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from twinserve_common.errors import StartupError
-from twinserve_engine.models.config import EMBEDDING, HEAD, ModelConfig
+from twinserve_engine.models.config import EMBEDDING, FINAL_NORM, HEAD, ModelConfig
 from twinserve_engine.models.quantization import Quantization, cut_inputs
 from twinserve_kernels.quantized import INPUTS_MULTIPLE, Encoding, Quantized, Weight
 
@@ -47,6 +47,8 @@ _CODED = {
     Encoding.INT4: ("I32", 8, tuple(_DTYPES)),
     Encoding.FP4: ("U8", 2, ("U8",)),
 }
+# Kernels take these plain, however they are stored.
+_EXPANDED = ".kv_b_proj.weight", ".mlp.gate.weight", f"{EMBEDDING}.weight"
 # What has been read from a mapped shard counts as this process's memory until it is reopened.
 _MAX_MAPPED_BYTES = 64 << 20
 
@@ -111,18 +113,25 @@ class Checkpoint:
                 "set tie_word_embeddings to false to use it"
             )
 
-    def bytes(self, shard: ModelConfig) -> int:
-        """What one rank holds."""
-        return sum(
-            self._quantizations[name].bytes(name, self.shapes[name], own)
-            if name in self._scales
-            else math.prod(own) * self._dtype_of(name).itemsize
-            for name, own in shard.shapes.items()
-        )
+    def bytes(self, shard: ModelConfig, expanded_dtype: torch.dtype) -> int:
+        """What one rank holds, if the quantised matrices that it expands take `expanded_dtype`."""
+        total = 0
+        for name, own in shard.shapes.items():
+            if name not in self._scales:
+                total += math.prod(own) * self._dtype_of(name).itemsize
+            elif name.endswith(_EXPANDED):
+                total += math.prod(own) * expanded_dtype.itemsize
+            else:
+                total += self._quantizations[name].bytes(name, self.shapes[name], own)
+        return total
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._dtype_of(f"{EMBEDDING}.weight")
+        """That of the embedding or, if that is quantised, of the last norm."""
+        name = f"{EMBEDDING}.weight"
+        return self._dtype or self._dtype_of(
+            f"{FINAL_NORM}.weight" if name in self._scales else name
+        )
 
     def read(self, name: str, cut: tuple[slice, ...]) -> Weight:
         tensor = self._map(self._stored[name])
