@@ -60,6 +60,15 @@ def test_ordinary_text_gives_the_ids_that_transformers_gives(loaded, model, cont
     assert prompt == reference(model).encode(contents[0])
 
 
+def test_deepseeks_prompts_start_with_one_bos_and_keep_their_spaces(tmp_path):
+    tokenizer = load_tokenizer(vocabularies.write_deepseek(tmp_path))
+    for token_ids in (
+        tokenizer.encode("a b", add_special_tokens=True),
+        encode_chat(tokenizer, "a b")[1],
+    ):
+        assert list(map(tokenizer.token_bytes, token_ids)) == [b"<s>", b"a", b" ", b"b"]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_control_tokens_in_a_message_stay_text(loaded, kind):
     tokenizer = loaded[kind]

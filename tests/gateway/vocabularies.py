@@ -5,7 +5,7 @@ import json
 from functools import cache
 
 import tokenizers
-from tokenizers import decoders, models, normalizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from twinserve_common.model_files import fetch_metadata
 
@@ -82,6 +82,25 @@ def write_sentencepiece(folder):
         "{{ bos_token }}{% for m in messages %}\n{{ m.content }}\n{{ eos_token }}{% endfor %}"
     )
     return write_bare_config(folder)
+
+
+def write_deepseek(folder):
+    """Byte-level under the name of Llama's class, with a BOS that only the config asks for."""
+    pieces = ["<s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pipeline = tokenizers.Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    pipeline.post_processor = tokenizers.processors.ByteLevel()
+    pipeline.decoder = decoders.ByteLevel()
+    pipeline.add_special_tokens(["<s>"])
+    pipeline.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "LlamaTokenizerFast",
+        "add_bos_token": True,
+        "bos_token": {"__type": "AddedToken", "content": "<s>", "normalized": True},
+        "chat_template": "{{ bos_token }}{{ messages[0].content }}",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return write_bare_config(folder, model_type="deepseek_v3")
 
 
 def save_as_windows_would(folder):

@@ -31,6 +31,10 @@ def export(folder: Path) -> dict[str, Any]:
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(clean_folder, trust_remote_code=False)
+    # transformers 5 ignores this setting beside a tokenizer.json, and DeepSeek states it only here.
+    config = folder / "tokenizer_config.json"
+    if config.is_file() and read_json(config).get("add_bos_token") and not tokenizer.encode(""):
+        tokenizer.add_bos_token = True
     return {
         "pipeline": tokenizer.backend_tokenizer.to_str(),
         "chat_template": tokenizer.get_chat_template() if tokenizer.chat_template else None,
