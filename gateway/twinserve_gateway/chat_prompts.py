@@ -45,7 +45,7 @@ class ChatPrompts:
         if tools := conversation.shown_tools():
             if not self.format.calls_tools:
                 raise InvalidRequestError("tools", "this model's chat template has no tool calls")
-            variables["tools"] = self._as_plain_text(tools)
+            variables |= self._as_plain_text(self.format.tool_variables(tools))
         # The format may add its own markers, so what the client wrote is made plain first.
         messages = [self._as_plain_text(each.for_template()) for each in conversation.messages]
         for message in messages:

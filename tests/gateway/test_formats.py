@@ -14,7 +14,9 @@ from tests.gateway.vocabularies import GRANITE, SMOLLM
 from twinserve_common.grammar import GrammarVocabulary
 from twinserve_common.model_files import fetch_metadata
 from twinserve_common.tokenizer.load import load_tokenizer
+from twinserve_gateway.chat_prompts import ChatPrompts
 from twinserve_gateway.formats import CallDelta, Content, Reasoning, detect_format
+from twinserve_gateway.request import TokenizeChat
 
 
 def tool(name, properties, required=(), **more):
@@ -278,6 +280,20 @@ def test_optional_calls_leave_the_text_free_but_not_the_arguments(tmp_path, name
             assert allows(reply) and not allows(reply, days="boolean")
 
 
+@pytest.mark.parametrize("special", [True, False])
+def test_kimi_may_go_from_reasoning_straight_to_calls_unless_a_grammar_holds(tmp_path, special):
+    tokenizer = make_tokenizer(tmp_path, "kimi", special=special)
+    chat_format, calls = detect_format(tokenizer), FAMILIES["kimi"].reply
+    assert parse(chat_format, f"hm {calls}", "<think>") == ("hm", "", CALLS)
+    assert parse(chat_format, f"hm {calls}", "<think>", tools=[]) == (f"hm {calls}", "", [])
+    vocabulary = GrammarVocabulary(tokenizer, EOS + 3 + len(KIMI_TOKENS), [EOS])
+    matcher = vocabulary.compile(chat_format.grammar("<think>", TOOLS, False, True, None))
+    *start, last = f"hm {KIMI_TOKENS[0]}".encode()
+    assert matcher.consume_tokens(start)
+    allowed = matcher.compute_logit_bias()
+    assert allowed[ord("a")] and not allowed[last] and not allowed[EOS + 3]
+
+
 @pytest.mark.parametrize("name", ["glm"])
 def test_references_that_branch_or_loop_are_read_once(chat_format):
     links = {f"d{i}": {"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}] * 2} for i in range(60)}
@@ -314,6 +330,90 @@ def test_earlier_calls_take_the_shape_that_the_template_reads(tmp_path):
     assert [len(turn["tool_calls"]) for turn in adapted("llama")[:-1]] == [1, 1]
     system, *_ = adapted("deepseek-v3.1", TOOLS)
     assert system["role"] == "system" and '"name": "get_all"' in system["content"]
+
+
+def render(folder, name, template, messages, tools):
+    make_tokenizer(folder, name)
+    (folder / "chat_template.jinja").write_text(f"{{# {FAMILIES[name].template} #}}{template}")
+    request = TokenizeChat.parse({"messages": messages, "tools": tools})
+    return ChatPrompts(load_tokenizer(folder)).render(request).text
+
+
+@pytest.mark.parametrize(
+    ("condition", "expected"),
+    [
+        ("message['content'] is none", "get"),
+        ("message['tool_calls'] is defined", "Looking.get"),
+    ],
+)
+def test_deepseek_keeps_text_beside_calls_where_its_template_can(tmp_path, condition, expected):
+    template = (
+        "{% for message in messages if message['role'] == 'assistant' and " + condition + " %}"
+        "{{ '' if message['content'] is none else message['content'] }}"
+        "{{ message['tool_calls'][0].function.name }}{% endfor %}"
+    )
+    messages = [CALL_MESSAGES[0] | {"content": "Looking."}, CALL_MESSAGES[1]]
+    assert render(tmp_path, "deepseek-r1", template, messages, TOOLS) == expected
+
+
+IN_TYPESCRIPT = """\
+# Tools
+
+## functions
+namespace functions {
+// A place.
+interface point {
+  x?: number
+}
+// Finds it.
+
+// Slowly.
+type find = (_: {
+  at: point | null,
+  // Default: "c"
+  unit: "c" | "f",
+  // How many.
+  // maximum: 9, minimum: 1
+  days?: number,
+  // Default: False
+  fast?: boolean | null,
+  // maxItems: 2
+  tags?: Array<
+    // pattern: ^a
+    string
+  >,
+  values?: Array<any>,
+  [k: string]: never
+}) => any;
+type now = (_: {}) => any;
+}
+"""
+
+
+def test_kimi_reads_tools_as_typescript_or_else_as_sorted_json(tmp_path):
+    def shown(*tools):
+        template = "{{ tools_ts_str or tools | tojson }}"
+        return render(tmp_path, "kimi", template, [{"role": "user", "content": "a"}], list(tools))
+
+    point = {"type": "object", "description": "A place.", "properties": {"x": {"type": "number"}}}
+    properties = {
+        "values": {"type": "array"},
+        "unit": {"type": "string", "enum": ["c", "f"], "default": "c"},
+        "tags": {"type": "array", "items": {"type": "string", "pattern": "^a"}, "maxItems": 2},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9, "description": "How many."},
+        "fast": {"type": ["boolean", "null"], "default": False},
+        "at": {"anyOf": [{"$ref": "#/$defs/point"}, {"type": "null"}]},
+    }
+    find = tool("find", properties, ["unit", "at"], **{"$defs": {"point": point}})
+    find["function"]["description"] = "Finds it.\n\nSlowly."
+    assert shown(find, TOOLS[2]) == IN_TYPESCRIPT
+    for odd in {"oneOf": [{}]}, {"$ref": "#"}, {"type": 3}, {"type": "null", "description": 1}, 7:
+        tools = [tool("f", {"b": odd, "a": {}})]
+        assert shown(*tools) == json.dumps(tools, sort_keys=True)
+    # A type's brackets must not complete a control token.
+    items = {"type": KIMI_TOKENS[0].strip("<>")}
+    text = shown(tool("f", {"a": {"type": "array", "items": items}}))
+    assert "Array<" in text and KIMI_TOKENS[0] not in text
 
 
 @pytest.mark.parametrize("name", ["hermes"])

@@ -1,5 +1,6 @@
 """One model's way with reasoning and tool calls, found from its template and vocabulary."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,8 +11,10 @@ from twinserve_gateway.formats.calls import Tools, schemas_by_name
 from twinserve_gateway.formats.grammar import GrammarWriter
 from twinserve_gateway.formats.parser import OutputParser
 from twinserve_gateway.formats.syntax import SYNTAXES, THINK_CLOSE, THINK_OPEN, Thinking
+from twinserve_gateway.formats.typescript import declare_tools
 
 _READS_TOOLS = re.compile(r"\{[{%][^}]*\btools\b")
+_TYPESCRIPT_TOOLS = "tools_ts_str"
 
 
 class ChatFormat:
@@ -25,9 +28,8 @@ class ChatFormat:
         self._lists_tools = _READS_TOOLS.search(template) is not None
         self._shows_calls = re.search(r"\btool_calls\b", template) is not None
         # DeepSeek's first templates show a turn's calls only if its content is null.
-        self._calls_replace_content = "['content'] is none" in template and (
-            "'tool_calls' in message" not in template
-        )
+        self._calls_replace_content = "'assistant' and message['content'] is none" in template
+        self._reads_typescript = _TYPESCRIPT_TOOLS in template
 
         marks = {THINK_OPEN, THINK_CLOSE, *(self._syntax.tags if self._syntax else ())}
         self._tokens = _single_tokens(tokenizer, marks) if tokenizer else {}
@@ -65,7 +67,17 @@ class ChatFormat:
         if content and not (tools and required):
             answers.append(writer.content(content))
         assert answers
-        return writer.reply(self._thinking(prompt_text), answers)
+        # The parser would read calls there, which the grammar had not held to their schemas.
+        banned = self._syntax.ends_reasoning if tools and self._syntax else ""
+        return writer.reply(self._thinking(prompt_text), answers, banned)
+
+    def tool_variables(self, tools: Tools) -> dict[str, Any]:
+        """The template's variables that describe `tools`. They may spell control tokens."""
+        if self._syntax and self._syntax.sorted_tools:
+            tools = json.loads(json.dumps(tools, sort_keys=True))
+        if self._reads_typescript:
+            return {"tools": tools, _TYPESCRIPT_TOOLS: declare_tools(tools)}
+        return {"tools": tools}
 
     def for_template(
         self, messages: Iterable[Mapping[str, Any]], tools: Tools | None = None

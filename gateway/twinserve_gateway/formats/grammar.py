@@ -34,11 +34,11 @@ class GrammarWriter:
         self._token = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
         self._rules: dict[str, str] = {}
 
-    def reply(self, thinking: Thinking, answers: list[str]) -> str:
-        """The whole grammar: any reasoning, and then one of the answers."""
+    def reply(self, thinking: Thinking, answers: list[str], banned: str) -> str:
+        """The whole grammar: any reasoning that lacks `banned`, and then one of the answers."""
         reasoning = ""
         if thinking is not Thinking.NEVER:
-            reasoning = f"{self._until(THINK_CLOSE)} {_NEWLINES}"
+            reasoning = f"{self._until(THINK_CLOSE, banned)} {_NEWLINES}"
         if thinking is Thinking.ALLOWED:
             reasoning = f"({_NEWLINES} {self._text(THINK_OPEN)} {reasoning})?"
         rules = (f"{name}{definition}" for definition, name in self._rules.items())
@@ -64,7 +64,7 @@ class GrammarWriter:
         A lazy rule wins as soon as it matches. Banning the marks from the text instead would
         exhaust llguidance's lexer.
         """
-        text = self._rule(_ANY_TEXT, prefix="TEXT")
+        text = self._text_without()
         leads = [first + syntax.before_name for first in (syntax.first, syntax.other_first, "")]
         openings = []
         for mark in *syntax.section_openers, *syntax.openers:
@@ -145,12 +145,15 @@ class GrammarWriter:
             if part
         )
 
-    def _until(self, mark: str) -> str:
-        """Any text, up to and with the first `mark`."""
-        if mark not in self._special:
-            return self._rule(f"{_ANY_TEXT} {_literal(mark)}", options="[lazy]")
-        without_mark = f"{_ANY_TEXT} & ~({_ANY_TEXT} {_literal(mark)} {_ANY_TEXT})"
-        return f"{self._rule(without_mark, prefix='TEXT')} {self._text(mark)}"
+    def _until(self, mark: str, banned: str = "") -> str:
+        """Any text that lacks `banned`, up to and with the first `mark`."""
+        if mark in self._special:
+            return f"{self._text_without(mark, banned)} {self._text(mark)}"
+        return self._rule(f"{self._text_without(banned)} {_literal(mark)}", options="[lazy]")
+
+    def _text_without(self, *marks: str) -> str:
+        bans = (f" & ~({_ANY_TEXT} {_literal(mark)} {_ANY_TEXT})" for mark in marks if mark)
+        return self._rule(_ANY_TEXT + "".join(bans), prefix="TEXT")
 
     def _rule(self, body: str, *, options: str = "", prefix: str = "rule") -> str:
         """Equal rules get one name. An upper-case name makes a terminal."""

@@ -112,7 +112,8 @@ class OutputParser:
 
     def _reason(self) -> None:
         self._drop_spaces()
-        self._state = _State((THINK_CLOSE,), self._add_reasoning, self._end_reasoning)
+        marks = THINK_CLOSE, self._syntax.ends_reasoning if self._syntax else ""
+        self._state = _State(marks, self._add_reasoning, self._end_reasoning)
 
     def _answer(self) -> None:
         marks = (*self._syntax.openers, *self._syntax.section_openers) if self._syntax else ()

@@ -48,11 +48,15 @@ class CallSyntax:
     # Arguments are key and value tags, with strings unquoted. Otherwise they are a JSON object.
     tagged: bool = False
     one_call_per_turn: bool = False
+    # A mark that opens calls even from inside reasoning, which the model then never closes.
+    ends_reasoning: str = ""
 
     # What the template wants of earlier calls.
     arguments_as_text: bool = False
     numbered_ids: bool = False
     result_role: str = "tool"
+    # Whether the model was trained on tools whose every object has its keys in order.
+    sorted_tools: bool = False
 
     @property
     def section_openers(self) -> tuple[str, ...]:
@@ -134,8 +138,10 @@ KIMI = CallSyntax(
     framing=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
     pattern=r"(?:functions\.)?(?P<name>[^\s<]+):\d+\s*"
     r"<\|tool_call_argument_begin\|>(?P<arguments>.*)",
+    ends_reasoning="<|tool_calls_section_begin|>",
     arguments_as_text=True,
     numbered_ids=True,
+    sorted_tools=True,
 )
 
 
