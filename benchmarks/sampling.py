@@ -26,7 +26,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "penalties": {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.1},
     "logprobs": {"logprobs": True, "top_logprobs": 20},
     "schema": {
-        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _PEOPLE}}
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _PEOPLE}},
+        "ignore_eos": False,
     },
 }
 
