@@ -3,26 +3,25 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, pairwise
 
 import torch
+from rich import filesize
 
-from twinserve_common.model_files import fetch_metadata
+from twinserve_cli.tiers import boundaries_of
 from twinserve_common.settings import WorkerSettings
-from twinserve_decode import runner as decode
+from twinserve_engine.blueprint import Blueprint
 from twinserve_engine.boundaries import steps
 from twinserve_engine.boundaries.check import check_plan
-from twinserve_engine.boundaries.fused import require_fusable
 from twinserve_engine.boundaries.plan import build_plan
 from twinserve_engine.boundaries.traffic import Traffic, traffic_per_token
-from twinserve_engine.cache.layout import CacheLayout, choose_fp8
+from twinserve_engine.cache.layout import CacheLayout
 from twinserve_engine.models.config import ModelConfig
-from twinserve_engine.models.families import read_model_config
-from twinserve_engine.models.quantizing import with_quantization
 from twinserve_engine.ranks.topology import Scope, Topology
-from twinserve_prefill import runner as prefill
 
 _BLOCKS = {"Gqa": "GQA", "Mla": "MLA", "Kda": "KDA", "Mlp": "MLP", "Moe": "experts"}
+_size = partial(filesize.decimal, precision=2)
 
 
 @dataclass(frozen=True)
@@ -37,20 +36,16 @@ class TierPlan:
 
 
 def plan_tier(role: str, settings: WorkerSettings) -> TierPlan:
-    """Refuses the layouts that a worker would."""
-    config = read_model_config(fetch_metadata(settings.model, settings.revision))
-    config = with_quantization(config, settings.quantization)
-    topology = Topology(settings.parallelism)
-    shard = config.shard(topology)
-    stack, policy = (prefill if role == "prefill" else decode).declare_boundaries(config, topology)
+    blueprint = Blueprint(settings, boundaries_of(role))
+    config, topology, shard = blueprint.config, blueprint.topology, blueprint.shard
+    ((stack, policy),) = blueprint.boundaries
     plan = build_plan(stack, policy)
     check_plan(plan, stack)
-    if settings.enable_fused_all_reduce:
-        require_fusable(stack, policy)
-    weights, activations = _dtypes(config, settings)
-    weight_bytes = config.weight_bytes(shard, weights.itemsize)
+    on_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.device_count())
+    activations = blueprint.dtype if on_gpu else torch.float32
+    weight_bytes = config.weight_bytes(shard, blueprint.dtype.itemsize)
     traffic = traffic_per_token(plan, stack.feeds_head, config, topology, activations.itemsize)
-    cache = CacheLayout.of(shard, activations, choose_fp8(config, settings.kv_cache_dtype))
+    cache = CacheLayout.of(shard, activations, blueprint.has_fp8_cache)
     return TierPlan(config, topology, plan, traffic, weight_bytes, cache)
 
 
@@ -58,15 +53,6 @@ def describe_tiers(tiers: Mapping[str, WorkerSettings]) -> str:
     return "\n\n".join(
         "\n".join(_describe(role, plan_tier(role, settings))) for role, settings in tiers.items()
     )
-
-
-def _dtypes(config: ModelConfig, settings: WorkerSettings) -> tuple[torch.dtype, torch.dtype]:
-    """Of matrices, and of activations and the cache."""
-    name = config.dtype if settings.dtype == "auto" else settings.dtype
-    dtype = {"float16": torch.float16, "float32": torch.float32}.get(name, torch.bfloat16)
-    if settings.device == "cuda" or (settings.device == "auto" and torch.cuda.device_count()):
-        return dtype, dtype
-    return dtype, torch.float32
 
 
 def _describe(role: str, tier: TierPlan) -> Iterator[str]:
@@ -149,10 +135,3 @@ def _ranges(numbers: list[int]) -> str:
         return f"{numbers[0]}, {numbers[1]}, ..., {numbers[-1]}"
     runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-
-
-def _size(count: int) -> str:
-    for unit, scale in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
-        if count >= scale:
-            return f"{count / scale:.2f} {unit}"
-    return f"{count} B"

@@ -6,11 +6,17 @@ from functools import partial
 from twinserve_common.settings import WorkerSettings
 from twinserve_decode import runner as decode_runner
 from twinserve_decode.tier import DecodeTier
+from twinserve_engine.blueprint import DeclareBoundaries
 from twinserve_engine.devices.interface import Device
 from twinserve_engine.loading import LoadedModel, load_model
 from twinserve_engine.transport.local import LocalTransport
 from twinserve_prefill import runner as prefill_runner
 from twinserve_prefill.tier import PrefillTier
+
+
+def boundaries_of(role: str) -> list[DeclareBoundaries]:
+    runners = {"prefill": prefill_runner, "decode": decode_runner}
+    return [each.declare_boundaries for tier, each in runners.items() if role in (tier, "embedded")]
 
 
 def load_for_role(
@@ -19,13 +25,8 @@ def load_for_role(
     report: Callable[[str], None] = lambda progress: None,
     device: Device | None = None,
 ) -> LoadedModel:
-    declarations = {
-        "prefill": prefill_runner.declare_boundaries,
-        "decode": decode_runner.declare_boundaries,
-    }
-    boundaries = [declare for tier, declare in declarations.items() if role in (tier, "embedded")]
     rehearsal = partial(rehearse, role, settings)
-    return load_model(settings, report, rehearsal, device, role != "decode", boundaries)
+    return load_model(settings, report, rehearsal, device, role != "decode", boundaries_of(role))
 
 
 def embed_tiers(loaded: LoadedModel, settings: WorkerSettings) -> tuple[DecodeTier, PrefillTier]:

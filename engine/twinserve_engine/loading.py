@@ -3,33 +3,25 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 from twinserve_common.errors import StartupError
 from twinserve_common.identity import fingerprint
-from twinserve_common.model_files import fetch_metadata, fetch_weights
+from twinserve_common.model_files import fetch_weights
 from twinserve_common.settings import WorkerSettings
-from twinserve_engine.boundaries.fused import require_fusable, require_nvidia
-from twinserve_engine.boundaries.plan import Policy, Stack
-from twinserve_engine.cache.layout import CacheLayout, choose_fp8
+from twinserve_engine.blueprint import Blueprint, DeclareBoundaries
+from twinserve_engine.boundaries.fused import require_nvidia
+from twinserve_engine.cache.layout import CacheLayout
 from twinserve_engine.cache.pool import CachePool
 from twinserve_engine.cache.sizing import Capacity, gigabytes, plan_capacity
 from twinserve_engine.devices.interface import Device
 from twinserve_engine.devices.selection import open_device
 from twinserve_engine.layers.block import WeightSource
 from twinserve_engine.models.checkpoint import Checkpoint
-from twinserve_engine.models.config import ModelConfig
 from twinserve_engine.models.dummy_weights import DummyWeights
-from twinserve_engine.models.families import read_model_config
 from twinserve_engine.models.model import Model
-from twinserve_engine.models.quantizing import QuantizingSource, with_quantization
+from twinserve_engine.models.quantizing import QuantizingSource
 from twinserve_engine.moe.balancer import ExpertBalancer
 from twinserve_engine.moe.recorder import ExpertRecorder
-from twinserve_engine.moe.setup import ExpertSetup
-from twinserve_engine.ranks.topology import Topology
 from twinserve_engine.ranks.world import World, join_world
-
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -60,36 +52,28 @@ def load_model(
     rehearse: Callable[[LoadedModel], object] = lambda loaded: None,
     device: Device | None = None,
     prefills: bool = True,
-    boundaries: Sequence[Callable[[ModelConfig, Topology], tuple[Stack, Policy]]] = (),
+    boundaries: Sequence[DeclareBoundaries] = (),
 ) -> LoadedModel:
     """Whatever can be refused is refused before the slow parts begin.
 
     `rehearse` runs the largest steps on a pool with only its scratch page and slot, and the real
     pool gets the memory that they leave. `boundaries` declares those of each tier to be run.
     """
-    folder = fetch_metadata(settings.model, settings.revision)
-    stored_config = read_model_config(folder)
-    config = with_quantization(stored_config, settings.quantization)
-    topology = Topology(settings.parallelism, settings.rank)
-    shard = config.shard(topology)
-    declared = [declare(config, topology) for declare in boundaries]
+    blueprint = Blueprint(settings, boundaries)
+    config, shard, topology = blueprint.config, blueprint.shard, blueprint.topology
+    experts, is_fp8 = blueprint.experts, blueprint.has_fp8_cache
     if fuses := settings.enable_fused_all_reduce:
-        for stack, policy in declared:
-            require_fusable(stack, policy)
         require_nvidia(settings.device)
-    is_fp8 = choose_fp8(config, settings.kv_cache_dtype)
-    experts = ExpertSetup(settings, shard, topology)
-    asked_dtype = _DTYPES.get(settings.dtype)
-    checkpoint, shards = None, []
+    experts.import_library()
+    checkpoint, shards, dtype = None, [], blueprint.dtype
     if settings.load_format != "dummy":
         shards = fetch_weights(settings.model, settings.revision, report)
-        checkpoint = Checkpoint(shards, stored_config, asked_dtype)
-    dtype = asked_dtype or (checkpoint.dtype if checkpoint else _DTYPES.get(config.dtype))
-    dtype = dtype or torch.bfloat16
+        checkpoint = Checkpoint(shards, blueprint.stored_config, blueprint.asked_dtype)
+        dtype = checkpoint.dtype
     report("preparing kernels (slow only the first time)")
     device = device or open_device(settings, dtype)
     source: WeightSource = checkpoint or DummyWeights(config, dtype, device.kernels.device)
-    if checkpoint and config is stored_config:
+    if checkpoint and config is blueprint.stored_config:
         weight_bytes = checkpoint.bytes(shard, device.kernels.dtype)
     else:
         weight_bytes = config.weight_bytes(shard, dtype.itemsize)
@@ -130,7 +114,7 @@ def load_model(
     pool = CachePool(config, shard, device, capacity, world, is_fp8)
     recorder, balancer = experts.watch(model.expert_layers, world)
     dtypes = [str(dtype), str(layout.dtype), str(layout.kv_dtype), settings.quantization]
-    identity = fingerprint(folder, shards, dtypes)
+    identity = fingerprint(blueprint.folder, shards, dtypes)
     return LoadedModel(
         world, device, model, pool, capacity, fuses, recorder, balancer, identity, budget
     )

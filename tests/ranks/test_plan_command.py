@@ -185,7 +185,11 @@ def test_flagships_are_planned_at_their_real_size(tmp_path, model, billions, kv,
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--tp-size 3", "among 3 ranks"), ("--enable-fused-all-reduce", "cannot apply")],
+    [
+        ("--tp-size 3", "among 3 ranks"),
+        ("--enable-fused-all-reduce", "cannot apply"),
+        ("--enable-eplb", "needs --ep-size"),
+    ],
 )
 def test_it_refuses_what_a_worker_would(tiny, flags, message):
     with pytest.raises(StartupError, match=message):

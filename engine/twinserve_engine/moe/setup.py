@@ -18,7 +18,7 @@ from twinserve_engine.ranks.world import World
 
 class ExpertSetup:
     def __init__(self, settings: WorkerSettings, shard: ModelConfig, topology: Topology) -> None:
-        """Refuses the flags that cannot apply, and does nothing slow."""
+        """Refuses the flags that cannot apply to this model and layout."""
         self._settings, self._shard = settings, shard
         self._layers = [stage.block for stage in shard.stages if isinstance(stage.block, MoeConfig)]
         self.moves = settings.enable_eplb
@@ -34,14 +34,18 @@ class ExpertSetup:
                 raise StartupError(f"{flag} cannot apply: {settings.model} has no expert layers")
         if self.moves and topology.expert_groups == 1:
             raise StartupError("--enable-eplb needs --ep-size above 1, in every worker")
-        uses_mori = topology.flags.moe_a2a_backend == "mori"
-        self._mori = import_mori(settings.device) if uses_mori else None
+        self._mori = None
+
+    def import_library(self) -> None:
+        """Refuses a machine that cannot run the dispatcher."""
+        if self._settings.parallelism.moe_a2a_backend == "mori":
+            self._mori = import_mori(self._settings.device)
 
     def open_dispatcher(self, world: World, device: Device, prefills: bool) -> Dispatcher:
         settings, topology = self._settings, world.topology
         if not topology.dispatches:
             return dispatch_nothing
-        if self._mori is None:
+        if topology.flags.moe_a2a_backend == "torch":
             return TorchDispatcher(world.communicator("experts"))
         replica_rows = [settings.max_running_requests or DEFAULT_SLOTS]
         if prefills:
