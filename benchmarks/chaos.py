@@ -10,7 +10,6 @@ import itertools
 import json
 import random
 import sys
-import tempfile
 import threading
 import time
 from collections import Counter
@@ -23,13 +22,13 @@ from typing import Any
 
 import httpx
 
-from benchmarks.local_cluster import LocalCluster, Member, wait_until, write_tiny_hybrid
+from benchmarks.local_cluster import TINY_TOKENS, LocalCluster, Member, running
+from tests.support.server import wait_until
 
 # Small enough for chunking, preemption and eviction to happen all the time.
 WORKER_FLAGS = "--max-total-tokens", 1024, "--chunked-prefill-size", 64, "--drain-timeout", 1
 FAULTS = "kill", "freeze", "drain"
 CLIENTS = 24
-_VOCAB = 251
 _FREEZE_S = 7
 _DISCONNECT_SHARE = 0.1
 
@@ -47,11 +46,10 @@ class Outcome:
 
 def mixed_requests(count: int, seed: int) -> list[Body]:
     rng = random.Random(seed)
-    prefixes = [rng.choices(range(3, _VOCAB), k=length) for length in (0, 0, 40, 130)]
+    prefixes = [rng.choices(TINY_TOKENS, k=length) for length in (0, 0, 40, 130)]
     return [
         {
-            "prompt": rng.choice(prefixes)
-            + rng.choices(range(3, _VOCAB), k=rng.choice([1, 9, 70])),
+            "prompt": rng.choice(prefixes) + rng.choices(TINY_TOKENS, k=rng.choice([1, 9, 70])),
             "max_tokens": rng.choice([1, 2, 12, 30, 90]),
             "temperature": rng.choice([0, 0.7, 1.3]),
             "top_p": rng.choice([1, 0.9]),
@@ -176,13 +174,8 @@ def main() -> None:
     parser.add_argument("--calm", type=Path, help="keeps the calm run's answers for later runs")
     arguments = parser.parse_args()
     bodies = mixed_requests(arguments.requests, arguments.seed)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        LocalCluster(write_tiny_hybrid(Path(folder, "model")), Path(folder)) as cluster,
-    ):
-        cluster.add("gateway")
-        cluster.wait_until_serving(*(cluster.add(r, *WORKER_FLAGS) for r in [*cluster.workers] * 2))
-        saved = arguments.calm or Path(folder, "calm.json")
+    with running(*["prefill", "decode"] * 2, flags=WORKER_FLAGS) as cluster:
+        saved = arguments.calm or cluster.folder / "calm.json"
         if not saved.exists():
             saved.write_text(json.dumps(run_calmly(cluster, bodies)))
         outcome = run_chaos(cluster, bodies, json.loads(saved.read_text()), arguments.seed)

@@ -8,36 +8,18 @@ import asyncio
 import math
 import random
 import statistics
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import pairwise
-from pathlib import Path
 
 import psutil
 
-from benchmarks.local_cluster import LocalCluster, wait_until, write_tiny_hybrid
+from benchmarks.local_cluster import TINY_TOKENS, running
+from tests.support.server import GRANITE, wait_until
 from twinserve_cli.clients.connection import Client, connect
 from twinserve_cli.clients.errors import ClientError
 from twinserve_cli.clients.load import PROMPT_TOKEN_IDS, Completion, generate, random_completion
-
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-_TINY_TOKENS = range(3, 251)
-
-
-@contextmanager
-def running(
-    *roles: str, model: str | None = None, flags: tuple = (), gateway_flags: tuple = ()
-) -> Iterator[LocalCluster]:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        LocalCluster(model or write_tiny_hybrid(Path(folder, "model")), Path(folder)) as cluster,
-    ):
-        cluster.add("gateway", *gateway_flags)
-        cluster.wait_until_serving(*[cluster.add(role, *flags) for role in roles])
-        yield cluster
 
 
 async def resume() -> None:
@@ -48,7 +30,7 @@ async def resume() -> None:
             for fault in "freeze", "kill":
                 for role, workers in cluster.workers.items():
                     prompt_tokens, new_tokens = (2000, 8) if role == "prefill" else (100, 1900)
-                    completion = Completion(rng.choices(_TINY_TOKENS, k=prompt_tokens), new_tokens)
+                    completion = Completion(rng.choices(TINY_TOKENS, k=prompt_tokens), new_tokens)
                     stream = asyncio.create_task(generate(client, completion))
                     while not (busy := [w for w in workers if cluster.load_of(w).get("running")]):
                         await asyncio.sleep(0.01)
@@ -60,7 +42,7 @@ async def resume() -> None:
                     if fault == "freeze":
                         busy[0].thaw()
                         cluster.wait_until_serving(*workers)
-            completion = Completion(rng.choices(_TINY_TOKENS, k=2000), 1)
+            completion = Completion(rng.choices(TINY_TOKENS, k=2000), 1)
             await generate(client, completion)
             print(f"computing 2,000 tokens: {completion.chunk_times[0] - completion.sent_at:.2f} s")
 
@@ -73,7 +55,7 @@ async def overload(seconds: float, client_timeout: float | None, max_queued: int
         started = time.perf_counter()
         try:
             async with asyncio.timeout(timeout):
-                await generate(client, Completion(rng.choices(_TINY_TOKENS, k=200), 50))
+                await generate(client, Completion(rng.choices(TINY_TOKENS, k=200), 50))
             outcomes["served"] += 1
             return time.perf_counter() - started
         except TimeoutError:
@@ -115,7 +97,7 @@ async def memory(requests: int) -> None:
 
     async def send(client: Client, turns: Iterator[int]) -> None:
         for _ in turns:
-            await generate(client, Completion(rng.choices(_TINY_TOKENS, k=66), 2))
+            await generate(client, Completion(rng.choices(TINY_TOKENS, k=66), 2))
 
     with running("prefill", "decode", flags=("--max-total-tokens", 8192)) as cluster:
         members = [cluster.gateway, *cluster.workers["prefill"], *cluster.workers["decode"]]

@@ -6,28 +6,20 @@ import re
 import signal
 import socket
 import subprocess
-import sys
-import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import httpx
 import psutil
 
-TWINSERVE = [str(Path(sys.executable).with_name("twinserve"))]
+from tests.support.server import PATIENCE_S, TWINSERVE, hold_nothing, wait_until
+
 TOKEN, REDIS_PASSWORD = "local-cluster-token", "local-redis-password"
-# For hangs: far above any time that is expected.
-PATIENCE_S = 120
-
-
-def wait_until(condition: Callable[[], object], seconds: float = PATIENCE_S) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError("the condition never came true")
-        time.sleep(0.02)
+# Ordinary tokens of the tiny hybrid.
+TINY_TOKENS = range(3, 251)
 
 
 def free_port() -> int:
@@ -102,7 +94,7 @@ class LocalCluster:
             member.kill()
 
     def add(
-        self, role: str, *flags: object, program: Sequence[object] = TWINSERVE, port: int = 0
+        self, role: str, *flags: object, program: Sequence[object] = (TWINSERVE,), port: int = 0
     ) -> Member:
         port = port or free_port()
         command = *program, role, self.model, "--redis", self.redis_url, "--port", port, *flags
@@ -126,15 +118,28 @@ class LocalCluster:
         wait_until(lambda: all(self.load_of(w).get("state") == "serving" for w in workers))
 
     def is_idle(self) -> bool:
-        held = "running", "waiting", "pages_in_use", "slots_in_use"
-        return not any(worker[key] for worker in self.report() for key in held)
+        return hold_nothing(self.report())
 
     def _add(self, name: str, command: Sequence[object], port: int, ready: str) -> Member:
         self.members.append(Member(command, port, self.folder / f"{name}-{port}.log", ready))
         return self.members[-1]
 
 
-def write_tiny_hybrid(folder: Path) -> Path:
+@contextmanager
+def running(
+    *roles: str, model: str | None = None, flags: tuple = (), gateway_flags: tuple = ()
+) -> Iterator[LocalCluster]:
+    """A gateway and a worker for each role, all serving. The default model is a tiny hybrid."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        LocalCluster(model or _write_tiny_hybrid(Path(folder, "model")), Path(folder)) as cluster,
+    ):
+        cluster.add("gateway", *gateway_flags)
+        cluster.wait_until_serving(*[cluster.add(role, *flags) for role in roles])
+        yield cluster
+
+
+def _write_tiny_hybrid(folder: Path) -> Path:
     from tests.support.tiny_models import build
 
     build("bailing_hybrid").save_pretrained(folder)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.local_cluster import REDIS_PASSWORD, TOKEN, LocalCluster, free_port, wait_until
+from benchmarks.local_cluster import REDIS_PASSWORD, TOKEN, LocalCluster, free_port
 from tests.cluster.proxy import Proxy
 from tests.support.programs import require
+from tests.support.server import wait_until
 
 FLAGS = "--max-total-tokens 512 --chunked-prefill-size 16 --drain-timeout 2 --stall-timeout 4"
 WITHOUT_TORCH = (

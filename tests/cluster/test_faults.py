@@ -12,7 +12,7 @@ import redis
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from benchmarks.chaos import abandon, ask, mixed_requests, run_calmly, run_chaos
-from benchmarks.local_cluster import wait_until
+from tests.support.server import wait_until
 from tests.support.tiny_models import random_prompt
 from twinserve_common.registry import INDEX_KEY, LEASE_SECONDS, lease_key
 

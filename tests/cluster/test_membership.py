@@ -11,9 +11,10 @@ import pytest
 import redis
 
 from benchmarks.chaos import ask
-from benchmarks.local_cluster import PATIENCE_S, TOKEN, TWINSERVE, free_port, wait_until
+from benchmarks.local_cluster import TOKEN, free_port
 from tests.gateway.scripted_worker import ScriptedWorker
 from tests.gateway.stack import MODEL, Stack, eventually
+from tests.support.server import PATIENCE_S, TWINSERVE, wait_until
 from tests.support.tiny_models import edit_config, edit_tensors, random_prompt
 from twinserve_cli.membership import advertised_address, check_endpoint
 from twinserve_common.errors import StartupError
@@ -43,7 +44,7 @@ def test_workers_of_several_ranks_serve_and_drain_alone_or_under_torchrun(
         cluster.add("gateway")
         prefill = cluster.add("prefill", "--tp-size", 2)
         decode = cluster.add(
-            "decode", "--dp-size", 2, program=[*torchrun, "--no-python", *TWINSERVE]
+            "decode", "--dp-size", 2, program=[*torchrun, "--no-python", TWINSERVE]
         )
         for member in cluster.members:
             member.wait_until_ready()
@@ -163,7 +164,7 @@ def test_a_token_or_a_waiver_allows_exposure():
 
 def test_the_command_refuses_exposure_before_it_looks_for_the_model(tmp_path):
     command = [
-        *TWINSERVE,
+        TWINSERVE,
         "decode",
         tmp_path,
         "--redis",

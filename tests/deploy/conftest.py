@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.deploy.chart import render
 from tests.deploy.kubelet import OWN_ADDRESS, Kubelet
-from tests.deploy.programs import PATIENCE_S
+from tests.support.server import PATIENCE_S
 from tests.support.tiny_models import VOCAB
 
 

@@ -13,9 +13,9 @@ import httpx
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from tests.deploy.programs import PATIENCE_S, loopback_address
+from tests.deploy.programs import loopback_address
 from tests.support.programs import require
-from tests.support.server import wait_until
+from tests.support.server import PATIENCE_S, wait_until
 
 # Set as `listenAddress`, so that no pod listens beyond loopback.
 OWN_ADDRESS = "$(POD_IP)"

@@ -8,11 +8,9 @@ from pathlib import Path
 import httpx
 
 from tests.support.programs import require
-from tests.support.server import wait_until
+from tests.support.server import PATIENCE_S, wait_until
 
 ROOT = Path(__file__).parents[2]
-# For hangs: far above any time that is expected.
-PATIENCE_S = 120
 
 
 def loopback_address():

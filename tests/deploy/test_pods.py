@@ -7,9 +7,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from tests.deploy.programs import PATIENCE_S
 from tests.support.programs import require
-from tests.support.server import wait_until
+from tests.support.server import PATIENCE_S, wait_until
 
 CLIENTS = 4
 

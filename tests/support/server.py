@@ -15,6 +15,8 @@ import httpx
 import openai
 
 TWINSERVE = str(Path(sys.executable).with_name("twinserve"))
+# For hangs: far above any time that is expected.
+PATIENCE_S = 120
 SPLIT = ("--prefill", "1", "--decode", "1")
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -68,12 +70,16 @@ class Server:
         return self.http.get("/v1/workers").json()["data"]
 
     def wait_until_idle(self):
-        held = "running", "waiting", "pages_in_use", "slots_in_use"
-        wait_until(lambda: not any(worker[key] for worker in self.workers() for key in held))
+        wait_until(lambda: hold_nothing(self.workers()))
 
 
-def wait_until(condition, seconds=30):
-    """The limit is for hangs, and far above any time that is expected."""
+def hold_nothing(workers):
+    """Takes the entries of /v1/workers."""
+    held = "running", "waiting", "pages_in_use", "slots_in_use"
+    return not any(worker[key] for worker in workers for key in held)
+
+
+def wait_until(condition, seconds=PATIENCE_S):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
