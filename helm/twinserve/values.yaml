@@ -15,7 +15,7 @@ image:
   repository: twinserve
   version: ""  # The chart's appVersion
   pullPolicy: IfNotPresent
-  pullSecrets: []
+  pullSecrets: []  # Names of Secrets
 
 # Seconds that a worker may take to download, load and compile.
 startupSeconds: 1800
@@ -55,7 +55,7 @@ prefill:
   parallelism:
     tpSize: 1  # Ranks in a worker
     dpSize: 1  # Attention replicas among them
-    epSize: 1  # Groups that the experts are divided between
+    epSize: 1  # Groups that the experts are divided between. A `moe-a2a-backend` needs tpSize.
     nodes: 1   # Pods that the ranks are spread over. More than 1 needs LeaderWorkerSet.
   # What is still open after this moves to another worker.
   drainSeconds: 60
@@ -112,7 +112,7 @@ autoscaler:
   # For KEDA: the Prometheus that scrapes this release, and a TriggerAuthentication if it needs one.
   prometheusUrl: http://prometheus-operated.monitoring.svc:9090
   authenticationRef: ""
-  authModes: bearer
+  authModes: bearer  # What that TriggerAuthentication holds
   # How long demand must stay low before a replica goes.
   scaleDownSeconds: 300
 
@@ -150,6 +150,8 @@ sharedMemory: 16Gi
 # For the gateway and the workers.
 extraVolumes: []
 extraVolumeMounts: []
+
+# For every pod, the bundled Redis included.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 10001

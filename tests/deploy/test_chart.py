@@ -86,6 +86,7 @@ def test_a_woken_tier_is_not_put_back_to_sleep_while_it_loads(startup, scale_dow
         ({"gateway": {"autoscaling": {"minReplicas": 0}}}, "minReplicas"),
         ({"redis": {"url": "redis://:password@host"}}, "use redis.urlSecret"),
         ({"ingress": {"enabled": True}}, "needs ingress.host"),
+        ({"route": {"hostnames": ["llm.example.com"]}}, "need route.parentRefs"),
         (
             {
                 "autoscaler": {"kind": "hpa"},

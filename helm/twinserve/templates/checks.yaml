@@ -11,8 +11,8 @@
 {{- if and .Values.auth.apiKeys .Values.auth.existingSecret }}
 {{- fail "set auth.apiKeys or auth.existingSecret, not both" }}
 {{- end }}
-{{- if and .Values.route.grpcHostnames (not .Values.route.parentRefs) }}
-{{- fail "route.grpcHostnames needs route.parentRefs" }}
+{{- if and (or .Values.route.hostnames .Values.route.grpcHostnames) (not .Values.route.parentRefs) }}
+{{- fail "route.hostnames and route.grpcHostnames need route.parentRefs" }}
 {{- end }}
 
 {{- $owned := dict
