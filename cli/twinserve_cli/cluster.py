@@ -44,7 +44,7 @@ async def run_gateway(settings: GatewaySettings, redis_url: str) -> None:
         await run_until_stopped(serve(), drain)
 
 
-def run_worker(role: str, settings: WorkerSettings, endpoint: WorkerEndpoint) -> None:
+def join_as_worker(role: str, settings: WorkerSettings, endpoint: WorkerEndpoint) -> None:
     check_endpoint(endpoint, settings.cluster)
     if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
         settings = _as_torchrun_says(settings)

@@ -88,11 +88,11 @@ def decode(flags: Flags) -> None:
 
 
 def _join_cluster(role: str, flags: Flags) -> None:
-    from twinserve_cli.cluster import run_worker
+    from twinserve_cli.cluster import join_as_worker
 
     set_up_logs(options.settings_from(Logs, flags), role)
     endpoint = options.settings_from(WorkerEndpoint, {**flags, "redis": _redis_url(flags)})
-    run_worker(role, worker_settings(flags, role), endpoint)
+    join_as_worker(role, worker_settings(flags, role), endpoint)
 
 
 def _redis_url(flags: Flags) -> str:

@@ -37,8 +37,9 @@ class Flag:
     maximum: float | None = None
     # The first of these with a field of its name gives the default.
     owners: tuple[type, ...] = (GatewaySettings, WorkerSettings, Parallelism, Logs)
+    panel: str = ""
 
-    def parameter(self, panel: str) -> inspect.Parameter:
+    def parameter(self) -> inspect.Parameter:
         default = next((getattr(o, self.name) for o in self.owners if hasattr(o, self.name)), None)
         option = typer.Option(
             "--" + self.name.replace("_", "-"),
@@ -46,7 +47,7 @@ class Flag:
             help=self.help,
             min=self.minimum,
             max=self.maximum,
-            rich_help_panel=panel,
+            rich_help_panel=self.panel,
             show_envvar=False,
         )
         kind = self.kind if default is not None else self.kind | None
@@ -58,14 +59,8 @@ class Flag:
         )
 
 
-@dataclass(frozen=True)
-class Group:
-    panel: str
-    flags: tuple[Flag, ...]
-
-
-def _group(panel: str, *flags: Flag) -> Group:
-    return Group(panel, flags)
+def _group(panel: str, *flags: Flag) -> tuple[Flag, ...]:
+    return tuple(replace(flag, panel=panel) for flag in flags)
 
 
 def _count(name: str, description: str) -> Flag:
@@ -76,13 +71,14 @@ def _port(name: str, description: str) -> Flag:
     return Flag(name, int, f"{description}; 0 picks a free one.", minimum=0, maximum=65535)
 
 
+_HOST = Flag("host", str, "The address to listen on.")
 LOCAL_WORKERS = _group(
     "Workers",
     *(_count(role, f"Run this many {role} workers, each with its own weights.") for role in ROLES),
 )
 GATEWAY = _group(
     "Network",
-    Flag("host", str, "The address to listen on."),
+    _HOST,
     _port("port", "The REST port"),
     _port("grpc_port", "The public gRPC port"),
     Flag("served_model_name", str, "The name that clients use, if not MODEL."),
@@ -91,7 +87,7 @@ GATEWAY = _group(
 )
 WORKER_ENDPOINT = _group(
     "Network",
-    Flag("host", str, "The address to listen on."),
+    _HOST,
     replace(_port("port", "The worker's gRPC port"), owners=(WorkerEndpoint,)),
     Flag("advertise_address", str, "HOST or HOST:PORT at which the other tiers reach this worker."),
     Flag("served_model_name", str, "The gateways' name for the model, if their MODEL differs."),
@@ -168,7 +164,7 @@ TIER_PARALLELISM = _group(
     *(
         replace(flag, name=f"{role}_{flag.name}", help=f"For {role} workers alone.")
         for role in ROLES
-        for flag in PARALLELISM.flags
+        for flag in PARALLELISM
     ),
 )
 RANKS = _group(
@@ -193,7 +189,7 @@ _MODEL_ARGUMENT = inspect.Parameter(
 )
 
 
-def takes(*groups: Group) -> Callable[[Callable[[Flags], None]], Callable[..., None]]:
+def takes(*groups: tuple[Flag, ...]) -> Callable[[Callable[[Flags], None]], Callable[..., None]]:
     """Gives a command the MODEL argument and the groups' flags, as one mapping."""
 
     def decorate(command: Callable[[Flags], None]) -> Callable[..., None]:
@@ -201,7 +197,7 @@ def takes(*groups: Group) -> Callable[[Callable[[Flags], None]], Callable[..., N
         def run(**flags: Any) -> None:
             command(flags)
 
-        parameters = [flag.parameter(group.panel) for group in groups for flag in group.flags]
+        parameters = [flag.parameter() for group in groups for flag in group]
         run.__signature__ = inspect.Signature([_MODEL_ARGUMENT, *parameters])  # type: ignore[attr-defined]
         run.__annotations__ = {p.name: p.annotation for p in (_MODEL_ARGUMENT, *parameters)}
         return run

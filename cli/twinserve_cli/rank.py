@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import uvloop
 
@@ -24,7 +24,7 @@ class Started:
 
 
 def become_rank(
-    role: str, settings: WorkerSettings, endpoint: WorkerEndpoint, report: Callable[..., Any]
+    role: str, settings: WorkerSettings, endpoint: WorkerEndpoint, report: Callable[..., None]
 ) -> NoReturn:
     """`report` gets one keyword at a time: `progress`, `started` or `error`."""
     # Until it serves there is nothing to drain, and a container's first process gets no signal
@@ -34,15 +34,7 @@ def become_rank(
 
     status = 1
     try:
-        uvloop.run(
-            run_worker(
-                role,
-                settings,
-                endpoint,
-                on_progress=lambda text: report(progress=text),
-                on_ready=lambda started: report(started=started),
-            )
-        )
+        uvloop.run(run_worker(role, settings, endpoint, report))
         status = 0
     except StartupError as error:
         report(error=str(error))

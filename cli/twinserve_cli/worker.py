@@ -47,11 +47,7 @@ _log = logging.getLogger(__name__)
 
 
 async def run_worker(
-    role: str,
-    settings: WorkerSettings,
-    endpoint: WorkerEndpoint,
-    on_progress: Callable[[str], None],
-    on_ready: Callable[[Started], None],
+    role: str, settings: WorkerSettings, endpoint: WorkerEndpoint, report: Callable[..., None]
 ) -> None:
     """Serves until it has drained or is interrupted, and raises if the engine fails.
 
@@ -66,7 +62,7 @@ async def run_worker(
         server, port = new_server(
             endpoint.host, endpoint.port, guards, credentials.server_tls, pings_clients=True
         )
-    loaded = load_for_role(role, settings, on_progress)
+    loaded = load_for_role(role, settings, lambda text: report(progress=text))
     engine = EngineLoop(loaded.after_step)
     tiers = _build_tiers(role, loaded, settings, engine)
     # A full collection would otherwise walk all of torch's objects in the middle of a stream.
@@ -76,7 +72,7 @@ async def run_worker(
         # torchrun signals every rank, and the first needs them all while it drains.
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, signal.SIG_IGN)
-        on_ready(Started(worker_id, "", loaded.memory_budget))
+        report(started=Started(worker_id, "", loaded.memory_budget))
         return loaded.world.follow()
     loaded.world.lead()
     started = Started(worker_id, advertised_address(endpoint, port), loaded.memory_budget)
@@ -84,7 +80,7 @@ async def run_worker(
     lease = hold_lease(endpoint, settings, started, loaded.fingerprint, leader.loads)
     scrape = partial(leader.scrape, endpoint.served_model_name or settings.model)
     async with serving_metrics(metrics_listener, scrape):
-        return await leader.run(lambda: on_ready(started), lease)
+        return await leader.run(lambda: report(started=started), lease)
 
 
 class _Leader:
@@ -178,16 +174,7 @@ def _build_tiers(
     if role == "prefill":
         return (PrefillTier(loaded, settings),)
     if role == "decode":
-        return (
-            DecodeTier(
-                loaded,
-                settings,
-                GrpcTransport(
-                    loaded,
-                    engine,
-                    ClusterCredentials(settings.cluster),
-                    settings.kv_transport == "nixl",
-                ),
-            ),
-        )
+        credentials = ClusterCredentials(settings.cluster)
+        transport = GrpcTransport(loaded, engine, credentials, settings.kv_transport == "nixl")
+        return (DecodeTier(loaded, settings, transport),)
     return embed_tiers(loaded, settings)

@@ -1,16 +1,19 @@
 """The one thread that owns the device, the pool and the schedulers."""
 
+import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import ParamSpec, Protocol, Self
+from typing import ParamSpec, Protocol, Self, TypeVar
 
 from twinserve_engine.cache.allocator import Allocator
 from twinserve_engine.devices.interface import Marker
 
 _Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Tier(Protocol):
 
 
 class EngineLoop:
-    """Gives tiers turns on the device. Other threads reach the tiers only through `post`."""
+    """Gives tiers turns on the device. Other threads reach the tiers only by commands."""
 
     def __init__(self, after_launch: Callable[[], None] = lambda: None) -> None:
         self._after_launch = after_launch
@@ -73,6 +76,17 @@ class EngineLoop:
     ) -> None:
         """Runs `command` on the engine thread, between two steps."""
         self._commands.put(partial(command, *args, **kwargs))
+
+    async def ask(self, question: Callable[[], _Result]) -> _Result:
+        """Posts it, and awaits its result."""
+        answer: Future[_Result] = Future()
+
+        def run() -> None:
+            if answer.set_running_or_notify_cancel():
+                answer.set_result(question())
+
+        self.post(run)
+        return await asyncio.wrap_future(answer)
 
     def stop(self) -> None:
         self.post(setattr, self, "_stopping", True)

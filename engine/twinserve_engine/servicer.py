@@ -1,9 +1,7 @@
 """The gRPC service that every worker has, and the checks that both tiers' services share."""
 
-import asyncio
 import os
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
 from dataclasses import asdict
 
 import grpc
@@ -63,14 +61,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServicer):
                 grpc.StatusCode.FAILED_PRECONDITION,
                 "the server was started without --expert-distribution-recorder-mode stat",
             )
-        reply: Future[worker_pb2.RecordExpertsResponse] = Future()
-
-        def answer() -> None:
-            if reply.set_running_or_notify_cancel():
-                reply.set_result(_record_experts(recorder, request))
-
-        self._engine.post(answer)
-        return await asyncio.wrap_future(reply)
+        return await self._engine.ask(lambda: _record_experts(recorder, request))
 
 
 def _record_experts(

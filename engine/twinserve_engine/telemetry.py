@@ -1,12 +1,10 @@
 """What a worker's servicers count and trace. Belongs to the event loop."""
 
 import asyncio
-from typing import NoReturn
 
 import numpy as np
 
 from twinserve.v1 import worker_pb2
-from twinserve_common.mailbox import Mailbox
 from twinserve_common.telemetry.histogram import Histogram, decades
 from twinserve_common.telemetry.tracing import Span, Tracer
 from twinserve_engine.loop import EngineLoop
@@ -39,21 +37,17 @@ class WorkerTelemetry:
         self._totals.handoff_seconds.CopyFrom(worker_pb2.Histogram(**vars(self._handoff_seconds)))
         return self._totals
 
-    async def watch_experts(self, recorder: ExpertRecorder | None, engine: EngineLoop) -> NoReturn:
-        """A window with no tokens counts as balanced."""
+    async def watch_experts(self, recorder: ExpertRecorder | None, engine: EngineLoop) -> None:
+        """Never returns. A window with no tokens counts as balanced."""
         if recorder is None:
-            await asyncio.Future()
-        assert recorder is not None
-        readings: Mailbox[tuple[np.ndarray, list[np.ndarray]]] = Mailbox()
+            return await asyncio.Future()
 
-        def read() -> None:
-            placements = [layer.placement for layer in recorder.layers.values()]
-            readings.put((recorder.read_totals(), placements))
+        def read() -> tuple[np.ndarray, list[np.ndarray]]:
+            return recorder.read_totals(), [layer.placement for layer in recorder.layers.values()]
 
         self.expert_load_imbalance, earlier = 1.0, None
         while True:
-            engine.post(read)
-            totals, placements = await readings.get()
+            totals, placements = await engine.ask(read)
             if earlier is not None:
                 self.expert_load_imbalance = load_imbalance(placements, totals - earlier)
             earlier = totals

@@ -38,7 +38,7 @@ class StepRows:
         self._rows = {own: Rows(batch, real_in(own) if topology.dispatches else None, self._counts)}
         # Only norms and feed-forward blocks see other rows than their replica's, and those need no
         # more of a batch than the count of its rows.
-        for scope in {topology.sharding(scope).scope for scope in Scope} - set(self._rows):
+        for scope in topology.scopes - set(self._rows):
             span = self.span(scope, within=Scope.WORLD)
             live_rows = device.upload(np.array([span.stop - span.start], np.int32))
             self._rows[scope] = Rows(

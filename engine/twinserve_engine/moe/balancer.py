@@ -8,7 +8,6 @@ from torch import Tensor
 
 from twinserve_engine.moe.placement import find_sources, rebalance
 from twinserve_engine.moe.recorder import ExpertRecorder
-from twinserve_engine.ranks.topology import Scope
 from twinserve_engine.ranks.world import World
 
 # Of a rank's experts, how much is exchanged at once. The cache has taken most other memory.
@@ -67,7 +66,7 @@ class ExpertBalancer:
         layer.adopt(placement)
 
     def _exchange(self, slots: Tensor, sent: list[list[int]], received: list[list[int]]) -> None:
-        scope = self._ranks.topology.sharding(Scope.WORLD).scope
+        scope = self._ranks.topology.everyone.scope
         leaving = slots[[slot for rank in sent for slot in rank]]
         arrived = self._ranks.all_to_all(leaving, scope, [*map(len, sent)], [*map(len, received)])
         slots[[slot for rank in received for slot in rank]] = arrived

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from twinserve_engine.layers.block import Rows
 from twinserve_engine.ranks.communicator import Communicator
-from twinserve_engine.ranks.topology import Scope
 from twinserve_kernels.batch import Batch
 
 
@@ -56,7 +55,7 @@ class TorchDispatcher:
 
     def __init__(self, communicator: Communicator) -> None:
         self._communicator = communicator
-        self._scope = communicator.topology.sharding(Scope.WORLD).scope
+        self._scope = communicator.topology.everyone.scope
 
     def __call__(
         self,

@@ -15,7 +15,6 @@ from twinserve_engine.layers.block import Rows
 from twinserve_engine.moe.block import MoeConfig
 from twinserve_engine.moe.dispatch import ExpertFunction
 from twinserve_engine.ranks.communicator import Communicator
-from twinserve_engine.ranks.topology import Scope
 
 _MOST_RANKS_PER_MACHINE = 8
 _WAVEFRONT = 64
@@ -167,7 +166,7 @@ def _check(layer: MoeConfig, dtype: torch.dtype, ranks: int, ranks_per_machine: 
 
 def _join_heap(mori: Any, communicator: Communicator) -> None:
     """mori's own helper for torch would pickle the id."""
-    everyone = communicator.topology.sharding(Scope.WORLD)
+    everyone = communicator.topology.everyone
     own = bytes(_UNIQUE_ID_BYTES) if everyone.index else mori.shmem.shmem_get_unique_id()
     # A sum with the other ranks' zeros is a broadcast.
     unique_id = communicator.all_reduce(torch.tensor(list(own)), everyone.scope)

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from twinserve_engine.moe.block import Moe
-from twinserve_engine.ranks.topology import Scope
 from twinserve_engine.ranks.world import World
 
 
@@ -42,6 +41,6 @@ class ExpertRecorder:
     def _sum_over_ranks(self) -> np.ndarray:
         """Waits for the steps that are queued on the device."""
         counts = torch.stack([layer.counts for layer in self.layers.values()])
-        if (everyone := self._ranks.topology.sharding(Scope.WORLD)).size > 1:
+        if (everyone := self._ranks.topology.everyone).size > 1:
             self._ranks.all_reduce(counts, everyone.scope)
         return counts.cpu().numpy()

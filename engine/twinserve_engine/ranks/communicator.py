@@ -26,7 +26,7 @@ class Communicator:
         self.topology = topology
         self._peer_buffers: dict[object, tuple[Tensor, ...]] = {}
         self.groups: dict[Scope, dist.ProcessGroup] = {}
-        for scope in sorted({topology.sharding(scope).scope for scope in Scope} - {Scope.RANK}):
+        for scope in sorted(topology.scopes - {Scope.RANK}):
             size = len(topology.members(scope))
             self.groups[scope], _ = dist.new_subgroups(size, timeout=STARTUP_TIMEOUT)
             # NCCL connects and allocates on first use, which must not wait for a request.

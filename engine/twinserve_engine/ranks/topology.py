@@ -93,6 +93,15 @@ class Topology:
         return Sharding(narrowest, members.index(self.rank), len(members))
 
     @property
+    def scopes(self) -> set[Scope]:
+        """Those that differ in their members."""
+        return {self.sharding(scope).scope for scope in Scope}
+
+    @property
+    def everyone(self) -> Sharding:
+        return self.sharding(Scope.WORLD)
+
+    @property
     def attention(self) -> Sharding:
         """Of attention and KDA heads, and of the vocabulary."""
         return self.sharding(Scope.REPLICA)

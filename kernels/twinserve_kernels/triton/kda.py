@@ -9,6 +9,7 @@ from torch import Tensor
 
 from twinserve_kernels.batch import Batch, Span
 from twinserve_kernels.parameters import KdaParameters
+from twinserve_kernels.triton.attention_softmax import padded
 from twinserve_kernels.triton.kda_decode import kda_step
 from twinserve_kernels.triton.kda_prefill import (
     CHUNK,
@@ -65,7 +66,7 @@ def kda(
 ) -> Tensor:
     """`Kernels.kda`, with `chunks` None in decode. Both pools are contiguous."""
     rows, heads = qkv.shape[0], layer.heads
-    block = max(16, 1 << (layer.head_dim - 1).bit_length())
+    block = padded(layer.head_dim)
     out = qkv.new_empty((rows, heads * layer.head_dim))
     # Row strides are those of the model's projections, the same in every step.
     head_shape = {"HEADS": heads, "DIM": layer.head_dim, "BLOCK": block}
