@@ -1,6 +1,7 @@
 """A model's vocabulary as llguidance sees it. The gateway checks grammars, and decode runs them."""
 
 from collections.abc import Collection
+from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -8,6 +9,9 @@ from twinserve_common.tokenizer.base import Tokenizer
 
 # llguidance marks a token that is never text with a byte that UTF-8 does not use.
 _SPECIAL = b"\xff"
+# For each mask, llguidance tokenises the text that the grammar forces next, such as a key.
+_REMEMBERED_FRAGMENTS = 4096
+_SHORT_FRAGMENT_CHARACTERS = 128
 
 
 class GrammarVocabulary:
@@ -34,7 +38,8 @@ class _TokenizerView:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: list[int]) -> None:
-        self._tokenizer = tokenizer
+        self._encode = tokenizer.encode_fragment
+        self._encode_short = lru_cache(_REMEMBERED_FRAGMENTS)(self._encode)
         self.eos_token_id = ends[0]
         special = tokenizer.special_ids.union(ends)
         self.tokens = [
@@ -45,4 +50,5 @@ class _TokenizerView:
     def __call__(self, text: str) -> list[int]:
         if not isinstance(text, str):  # llguidance tries bytes first.
             raise TypeError
-        return self._tokenizer.encode_fragment(text)
+        is_short = len(text) <= _SHORT_FRAGMENT_CHARACTERS
+        return self._encode_short(text) if is_short else self._encode(text)

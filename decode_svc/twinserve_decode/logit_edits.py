@@ -4,9 +4,9 @@ Each operation is exact and acts on one logit, so a row's result cannot depend o
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from twinserve_decode.shaping import Shaper
@@ -18,15 +18,19 @@ def gather_edits(shapers: Sequence[tuple[int, Shaper]]) -> tuple[np.ndarray, np.
 
     Edits are [place, token, divisor or addend; edit]. A mask is its place, then its bits.
     """
-    places = np.repeat([place for place, _ in shapers], [len(s.token_ids) for _, s in shapers])
+    counts = [len(shaper.token_ids) for _, shaper in shapers]
+    edits = np.empty((4, sum(counts)), np.int32)
+    edits[0] = np.repeat(np.array([place for place, _ in shapers], np.int32), counts)
     fields = zip(*((s.token_ids, s.divisors, s.addends) for _, s in shapers), strict=True)
-    edits = [places, *(np.frombuffer(b"".join(field), np.int32) for field in fields)]
+    for row, field in zip(edits[1:], fields, strict=True):
+        row[:] = np.frombuffer(b"".join(field), np.int32)
     masks = [
-        np.concatenate([[place], np.frombuffer(bits, np.int32)], dtype=np.int32)
+        np.int32(place).tobytes() + bits
         for place, shaper in shapers
         if (bits := shaper.allowed_bits()) is not None
     ]
-    return np.array(edits, np.int32), np.array(masks or np.empty((0, 1)), np.int32)
+    words = np.frombuffer(bytearray().join(masks), np.int32)
+    return edits, words.reshape(len(masks), -1 if masks else 1)
 
 
 class LogitEditor:
@@ -37,19 +41,32 @@ class LogitEditor:
 
     def apply(self, logits: Tensor, first_place: int, edits: np.ndarray, masks: np.ndarray) -> None:
         """`logits` are the rows from `first_place` on. Edits for other replicas are skipped."""
-        rows, vocabulary = logits.shape
 
         def own(entries: np.ndarray) -> np.ndarray:
-            return entries[(entries[:, 0] >= first_place) & (entries[:, 0] < first_place + rows)]
+            is_own = (entries[0] >= first_place) & (entries[0] < first_place + len(logits))
+            return entries if is_own.all() else entries.compress(is_own, axis=1)
 
-        if len(mine := own(edits.T)):
-            cells = self._upload((mine[:, 0] - first_place) * np.int64(vocabulary) + mine[:, 1])
-            divisors, addends = self._upload(mine[:, 2:].T.copy().view(np.float32))
-            values = logits.view(-1).index_select(0, cells)
-            values = torch.where(values > 0, values / divisors, values * divisors) + addends
-            logits.view(-1).index_copy_(0, cells, values)
-        if len(mine := own(masks)):
-            mask_bytes = self._upload(mine[:, 1:].copy().view(np.uint8)).flatten().int()
-            addends = self._addends_of_byte.index_select(0, mask_bytes).view(len(mine), -1)
-            masked_rows = self._upload(mine[:, 0] - np.int64(first_place))
-            logits.index_add_(0, masked_rows, addends[:, :vocabulary])
+        if (edits := own(edits)).size:
+            self._edit(logits, edits[0] - np.int64(first_place), edits[1], edits[2:])
+        if (masks := own(masks.T).T).size:
+            self._mask(logits, masks[:, 0] - np.int64(first_place), masks[:, 1:])
+
+    def _edit(
+        self, logits: Tensor, rows: np.ndarray, token_ids: np.ndarray, operands: np.ndarray
+    ) -> None:
+        cells = self._upload(rows * logits.shape[1] + token_ids)
+        divisors, addends = self._upload(np.ascontiguousarray(operands).view(np.float32))
+        values = logits.view(-1).index_select(0, cells)
+        # One of the two terms is zero. A CPU takes four times as long over torch.where.
+        scaled = values.clamp(min=0).div_(divisors).add_(values.clamp_(max=0).mul_(divisors))
+        logits.view(-1).scatter_(0, cells, scaled.add_(addends))
+
+    def _mask(self, logits: Tensor, rows: np.ndarray, words: np.ndarray) -> None:
+        mask_bytes = self._upload(words.copy().view(np.uint8)).flatten().int()
+        addends = self._addends_of_byte.index_select(0, mask_bytes).view(len(rows), -1)
+        # One sum for each run of neighbours. A mask is wider than a row, and given such a strided
+        # source, a CPU takes several times as long over index_add_.
+        breaks = (np.flatnonzero(np.diff(rows) != 1) + 1).tolist()
+        for start, end in pairwise([0, *breaks, len(rows)]):
+            run = logits.narrow(0, int(rows[start]), end - start)
+            run.add_(addends[start:end, : logits.shape[1]])

@@ -108,12 +108,14 @@ class DecodeServicer(worker_pb2_grpc.DecodeServicer):
         if len(request.token_ids) >= request.final_length:
             raise ValueError("max_tokens leaves nothing to generate")
         check_length(self._loaded, request.final_length)
-        return replace(request, shaper=self._shaper(add)) if choice.HasField("shaping") else request
+        if not choice.HasField("shaping"):
+            return request
+        return replace(request, shaper=self._shaper(choice.shaping, request))
 
-    def _shaper(self, add: worker_pb2.AddRequest) -> Shaper:
-        asked = add.choice.shaping
-        check_token_ids(self._loaded, [*asked.logit_bias, *add.stop_token_ids])
-        prompt, generated = add.token_ids[: add.prompt_length], add.token_ids[add.prompt_length :]
+    def _shaper(self, asked: worker_pb2.Shaping, request: DecodeRequest) -> Shaper:
+        check_token_ids(self._loaded, [*asked.logit_bias, *request.stop_token_ids])
+        prompt = request.token_ids[: request.prompt_length]
+        generated = request.token_ids[request.prompt_length :]
         grammar = None
         if asked.grammar:
             grammar = self._grammars.compile(asked.grammar, generated)
@@ -125,7 +127,7 @@ class DecodeServicer(worker_pb2_grpc.DecodeServicer):
             dict(asked.logit_bias),
             asked.min_tokens,
         )
-        return Shaper(shaping, prompt, generated, frozenset(add.stop_token_ids), grammar)
+        return Shaper(shaping, prompt, generated, request.stop_token_ids, grammar)
 
 
 async def _write_steps(

@@ -48,9 +48,12 @@ class Shaper:
         self._counts = Counter(generated)
         self._generated = len(generated)
         self._repeated = {*prompt, *generated} if shaping.repetition_penalty != 1 else set()
-        self._entries: dict[int, int] = {}
-        self.token_ids, self.divisors, self.addends = array("i"), array("f"), array("f")
-        for token_id in {*self._repeated, *self._counts, *shaping.logit_bias, *stop_token_ids}:
+        # A prompt may hold most of the vocabulary, so its entries are made in bulk.
+        self.token_ids = array("i", self._repeated)
+        self.divisors = array("f", [shaping.repetition_penalty]) * len(self.token_ids)
+        self.addends = array("f", [0]) * len(self.token_ids)
+        self._entries = {token_id: entry for entry, token_id in enumerate(self.token_ids)}
+        for token_id in {*self._counts, *shaping.logit_bias, *stop_token_ids}:
             self._update(token_id)
 
     @property
