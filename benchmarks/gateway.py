@@ -111,7 +111,7 @@ def run_gateway(core: int, worker_address: str, pipe: Connection) -> None:
 
     async def serve() -> None:
         gateway = await Gateway.open(GatewaySettings(MODEL, port=0, grpc_port=0))
-        await gateway.start()
+        await gateway.start(owns_process=True)
         await gateway.pool.update({"synthetic": worker_address})
         await gateway.pool.wait_until_all_answer()
         pipe.send(gateway.port)

@@ -33,7 +33,7 @@ async def run_gateway(settings: GatewaySettings, redis_url: str) -> None:
             nonlocal gateway
             gateway = await Gateway.open(settings)
             cleanup.push_async_callback(gateway.stop)
-            await gateway.start()
+            await gateway.start(owns_process=True)
             display.announce_gateway(gateway, settings)
             await gateway.follow(registry)
 

@@ -58,7 +58,7 @@ class Launcher:
 
         gateway = await Gateway.open(self._settings, exports_workers=True)
         cleanup.push_async_callback(gateway.stop)
-        await gateway.start()
+        await gateway.start(owns_process=True)
         starts = await asyncio.gather(*(w.wait_until_ready(display.show) for w in workers))
         self._addresses = {started.worker_id: started.address for started in starts}
         await gateway.pool.update(self._addresses)

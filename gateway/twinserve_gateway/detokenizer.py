@@ -46,3 +46,15 @@ def spell(tokenizer: Tokenizer | None, token_ids: list[int]) -> list[str]:
     if pieces:
         pieces[-1] += detokenizer.finish()
     return pieces
+
+
+def whole_text(tokenizer: Tokenizer, token_ids: list[int]) -> str:
+    """What `spell` gives, joined. Raises ValueError for an id with no token."""
+    spellings = []
+    for token_id in token_ids:
+        if (spelling := tokenizer.token_bytes(token_id)) is None:
+            raise ValueError(f"token id {token_id} is outside the tokenizer's vocabulary")
+        spellings.append(spelling)
+    if tokenizer.adds_leading_space:
+        return "".join(spell(tokenizer, token_ids))
+    return b"".join(spellings).decode(errors="replace")

@@ -14,7 +14,7 @@ MAX_COMPILE_S = 3
 # llguidance overflows its stack on a long chain of $refs, and its time can be quadratic in a
 # grammar's size. A grammar this short can do neither, and a longer one is tried in a child process.
 _HARMLESS_CHARACTERS = 2 << 10
-_REMEMBERED_TRIALS = 64
+_REMEMBERED_VERDICTS = 64
 # It has a fraction of a thread's usual stack, so that what passes is safe in any thread.
 _TRIAL = f"""
 import resource, sys, threading, llguidance
@@ -34,26 +34,34 @@ class GrammarChecker:
         self._eos_ids = eos_ids
         self._vocabularies: dict[int, GrammarVocabulary] = {}
         self._lock = threading.Lock()
-        self._survives_trial = lru_cache(_REMEMBERED_TRIALS)(_survives_trial)
+        self._fault = lru_cache(_REMEMBERED_VERDICTS)(self._find_fault)
 
     def check(self, grammar: str, tokenizer: Tokenizer, vocab_size: int) -> None:
         """Raises ValueError with the reason."""
         if len(grammar) > MAX_GRAMMAR_CHARACTERS:
             raise ValueError(f"its grammar is over {MAX_GRAMMAR_CHARACTERS} characters long")
-        if len(grammar) > _HARMLESS_CHARACTERS and not self._survives_trial(grammar):
-            raise ValueError(
+        if fault := self._fault(grammar, tokenizer, vocab_size):
+            raise ValueError(fault)
+
+    def _find_fault(self, grammar: str, tokenizer: Tokenizer, vocab_size: int) -> str | None:
+        if len(grammar) > _HARMLESS_CHARACTERS and not _survives_trial(grammar):
+            return (
                 f"is too complex: it nests too deeply, or takes over {MAX_COMPILE_S} s to compile"
             )
         with self._lock:
             if vocab_size not in self._vocabularies:
                 vocabulary = GrammarVocabulary(tokenizer, vocab_size, self._eos_ids)
                 self._vocabularies[vocab_size] = vocabulary
-        matcher = self._vocabularies[vocab_size].compile(grammar)
+        try:
+            matcher = self._vocabularies[vocab_size].compile(grammar)
+        except ValueError as error:
+            return str(error)
         # llguidance works lazily, so some grammars compile and then fail at their first token.
         matcher.compute_bitmask()
         if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0]
-            raise ValueError(f"no text can match it, or it is too complex ({reason})")
+            return f"no text can match it, or it is too complex ({reason})"
+        return None
 
 
 def _survives_trial(grammar: str) -> bool:

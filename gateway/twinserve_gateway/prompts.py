@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from twinserve_common.tokenizer.base import Tokenizer
 from twinserve_gateway.chat_prompts import ChatPrompts
-from twinserve_gateway.detokenizer import spell
+from twinserve_gateway.detokenizer import spell, whole_text
 from twinserve_gateway.errors import InvalidRequestError
 from twinserve_gateway.request import Conversation, TokenizeChat, TokenizeText
 from twinserve_gateway.sampling import check_token_ids
@@ -15,6 +15,9 @@ from twinserve_gateway.workers import ModelLimits
 # Tokenising takes a hundred times the text's size in memory.
 MAX_TOKENIZED_TOKENS = 1 << 20
 _SLICE_CHARACTERS = 1 << 16
+# A text this short is likely to fit and harmless if it does not, so it is tokenised only once.
+_LIKELY_BYTES_PER_TOKEN = 6
+_HARMLESS_BYTES = 1 << 20
 _CUT_TOKENS = 128
 
 
@@ -95,10 +98,7 @@ class Prompts:
 
     def detokenize(self, token_ids: list[int]) -> str:
         with blaming("tokens"):
-            for token_id in token_ids:
-                if self.tokenizer.token_bytes(token_id) is None:
-                    raise ValueError(f"token id {token_id} is outside the tokenizer's vocabulary")
-            return "".join(spell(self.tokenizer, token_ids))
+            return whole_text(self.tokenizer, token_ids)
 
     def _encode_to_fit(
         self, text: str, limits: ModelLimits, *, add_special_tokens: bool
@@ -115,7 +115,8 @@ class Prompts:
 
     def _is_surely_over(self, text: str, max_tokens: int) -> bool:
         """Counts slice by slice, so that a huge text costs little. A cut can add a few tokens."""
-        if len(text) <= _SLICE_CHARACTERS:
+        likely_bytes = min(_LIKELY_BYTES_PER_TOKEN * max_tokens, _HARMLESS_BYTES)
+        if len(text) <= _SLICE_CHARACTERS or len(text.encode()) <= likely_bytes:
             return False
         count = 0
         for start in range(0, len(text), _SLICE_CHARACTERS):

@@ -1,6 +1,7 @@
 """Puts a gateway together, and runs it on the caller's event loop."""
 
 import asyncio
+import gc
 from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn, Self
@@ -81,8 +82,11 @@ class Gateway:
         self._grpc = GrpcFront(grpc_server, self._core)
         self._is_stopped = False
 
-    async def start(self) -> None:
+    async def start(self, *, owns_process: bool = False) -> None:
         """Workers come from `pool.update`, or from `follow`."""
+        if owns_process:
+            # A full collection would otherwise walk every library's objects in mid-stream.
+            gc.freeze()
         await self._cleanup.enter_async_context(self._monitoring)
         await self._grpc.start()
 

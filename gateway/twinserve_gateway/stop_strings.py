@@ -1,5 +1,6 @@
 """Cuts a stream of text at its first stop string."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 
@@ -7,7 +8,7 @@ class StopStrings:
     """The match that ends first wins, then the longest, so how the text is split cannot matter."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._first_characters = {stop[0] for stop in stops}
         self._held = ""
         self.matched = False
@@ -20,7 +21,7 @@ class StopStrings:
         matches = [
             (start + len(stop), start)
             for stop in self._stops
-            if (start := text.find(stop, max(0, seen + 1 - len(stop)))) >= 0
+            if stop in text and (start := text.find(stop, max(0, seen + 1 - len(stop)))) >= 0
         ]
         if matches and may_stop:
             self.matched = True
@@ -39,6 +40,8 @@ class StopStrings:
         for start, character in enumerate(text):
             if character in self._first_characters:
                 tail = text[start:]
-                if any(stop.startswith(tail) for stop in self._stops):
+                # The stops that start with it, if any do, sort right after it.
+                after = bisect_left(self._stops, tail)
+                if after < len(self._stops) and self._stops[after].startswith(tail):
                     return start
         return len(text)

@@ -12,7 +12,8 @@ from twinserve_common.errors import StartupError
 from twinserve_common.model_files import fetch_metadata
 from twinserve_common.tokenizer.chat_template import ChatTemplate
 from twinserve_common.tokenizer.load import load_tokenizer, read_eos_ids
-from twinserve_gateway.detokenizer import Detokenizer
+from twinserve_gateway.detokenizer import Detokenizer, spell, whole_text
+from twinserve_gateway.errors import InvalidRequestError
 from twinserve_gateway.prompts import Prompts
 from twinserve_gateway.request import TokenizeChat
 from twinserve_gateway.stop_strings import StopStrings
@@ -97,6 +98,26 @@ def test_text_survives_a_round_trip(loaded, kind, text):
 def test_any_tokens_decode_as_in_transformers(loaded, model, token_ids):
     expected = reference(model).backend_tokenizer.decode(token_ids, skip_special_tokens=True)
     assert detokenize(loaded[model], token_ids) == expected
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@seeded
+@given(token_ids=st.lists(st.integers(0, 258)))
+def test_the_whole_text_is_that_of_the_tokens_one_by_one(loaded, kind, token_ids):
+    assert whole_text(loaded[kind], token_ids) == "".join(spell(loaded[kind], token_ids))
+
+
+def test_a_long_prompt_is_tokenised_once_and_a_huge_one_only_in_part(loaded, monkeypatch):
+    tokenizer, lengths = loaded[SMOLLM], []
+    prompts, limits, encode = Prompts(tokenizer), ModelLimits(50_000, 50_000), tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how)
+    )
+    assert len(prompts.for_completion(" the" * 40_000, limits).token_ids) == 40_000
+    assert lengths == [160_000]
+    with pytest.raises(InvalidRequestError, match="cannot fit"):
+        prompts.for_completion(" the" * 1_000_000, limits)
+    assert sum(lengths) < 500_000
 
 
 def test_sentencepiece_keeps_the_space_that_continues_a_prompt(loaded):

@@ -5,22 +5,12 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from starlette.exceptions import HTTPException
-
 from twinserve.v1.worker_pb2 import DecodeOutput
-from twinserve_gateway.core import Core
-from twinserve_gateway.errors import (
-    ForbiddenError,
-    InvalidRequestError,
-    OverloadedError,
-    UnauthenticatedError,
-    UnavailableError,
-    UnknownModelError,
-)
 from twinserve_gateway.formats import CallDelta
 from twinserve_gateway.generation import UNSCORED, Generation
 from twinserve_gateway.reader import Delta
 from twinserve_gateway.rest.bodies import Body
+from twinserve_gateway.rest.token_names import TokenNames, id_name
 from twinserve_gateway.telemetry.record import RequestRecord
 
 Json = dict[str, Any]
@@ -35,10 +25,16 @@ class Reply(ABC):
     _chunk_object: ClassVar[str]
 
     def __init__(
-        self, core: Core, body: Body, generation: Generation, record: RequestRecord
+        self,
+        model: str,
+        names: TokenNames,
+        body: Body,
+        generation: Generation,
+        record: RequestRecord,
     ) -> None:
         self._record = record
-        self._tokenizer = core.tokenizer
+        self._token_name = id_name if body.return_tokens_as_token_ids else names.name
+        self._token_bytes = names.spelling
         self._body = body
         self.has_logprobs = body.top_logprobs is not None
         self._generation = generation
@@ -47,7 +43,7 @@ class Reply(ABC):
             "id": f"{self._id_prefix}-{secrets.token_hex(12)}",
             "object": self._chunk_object if body.stream else self._whole_object,
             "created": int(time.time()),
-            "model": core.model_name,
+            "model": model,
         }
 
     def whole(self, choices: list[Delta]) -> Json:
@@ -89,18 +85,6 @@ class Reply(ABC):
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
-
-    def _token_bytes(self, token_id: int) -> bytes | None:
-        return self._tokenizer.token_bytes(token_id) if self._tokenizer else None
-
-    def _token_name(self, token_id: int) -> str:
-        spelling = self._token_bytes(token_id)
-        if spelling is None or self._body.return_tokens_as_token_ids:
-            return f"token_id:{token_id}"
-        try:
-            return spelling.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
 class CompletionReply(Reply):
@@ -173,30 +157,6 @@ class ChatReply(Reply):
             "logprob": _finite(logprob),
             "bytes": None if spelling is None else list(spelling),
         }
-
-
-def error_reply(error: Exception) -> tuple[int, Json]:
-    """The status and the body."""
-    message, field, code = str(error), None, None
-    match error:
-        case UnknownModelError():
-            status, field, code = 404, error.field, "model_not_found"
-        case InvalidRequestError():
-            status, field = 400, error.field
-        case HTTPException():
-            status, message = error.status_code, error.detail
-        case UnauthenticatedError():
-            status, code = 401, "invalid_api_key"
-        case ForbiddenError():
-            status = 403
-        case OverloadedError():
-            status, code = 429, "overloaded"
-        case UnavailableError():
-            status = 503
-        case _:
-            status, message = 500, "internal error; see the server's log"
-    kind = "invalid_request_error" if status < 429 else "server_error"
-    return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
 
 
 def _likeliest(token: DecodeOutput) -> list[tuple[int, float]]:

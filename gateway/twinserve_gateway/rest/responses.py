@@ -12,7 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from twinserve_gateway.errors import RETRY_AFTER_S, GatewayError, UnavailableError
 from twinserve_gateway.generation import Generation
-from twinserve_gateway.rest.replies import Json, Reply, error_reply
+from twinserve_gateway.rest.refusals import error_reply
+from twinserve_gateway.rest.replies import Json, Reply
 
 _INLINE_LOGPROB_TOKENS = 64
 _EVENT_STREAM_HEADERS = (

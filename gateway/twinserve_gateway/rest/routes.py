@@ -33,6 +33,7 @@ from twinserve_gateway.rest.responses import (
     while_connected,
 )
 from twinserve_gateway.rest.status import PAGE_PATHS, add_status_routes
+from twinserve_gateway.rest.token_names import TokenNames
 from twinserve_gateway.worker_link import state_name
 
 PROBES = frozenset({"/health", "/health/live"})
@@ -59,6 +60,7 @@ def build_app(core: Core) -> FastAPI:
         },
     )
     app.add_middleware(Guard, core.access, PROBES | PAGE_PATHS, ADMIN_PATHS)
+    token_names = TokenNames(core.tokenizer)
     model = {
         "id": core.model_name,
         "object": "model",
@@ -78,7 +80,7 @@ def build_app(core: Core) -> FastAPI:
         record = request.scope["record"]
         accepting = core.accept(body, request.scope["tenant"], size, record)
         generation = await while_connected(request.receive, accepting)
-        reply = reply_type(core, body, generation, record)
+        reply = reply_type(core.model_name, token_names, body, generation, record)
         return GenerationResponse(generation, reply, stream=body.stream)
 
     @app.post("/v1/chat/completions")
