@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
 
@@ -41,10 +41,13 @@ class Flag:
 
     def parameter(self) -> inspect.Parameter:
         default = next((getattr(o, self.name) for o in self.owners if hasattr(o, self.name)), None)
+        # In a narrow terminal, a wide column of values would cut the flags' names short.
+        choices = get_args(self.kind) if get_origin(self.kind) is Literal else ()
         option = typer.Option(
             "--" + self.name.replace("_", "-"),
             envvar=f"TWINSERVE_{self.name.upper()}",
-            help=self.help,
+            help=f"{self.help} One of {', '.join(choices)}." if choices else self.help,
+            metavar=None if self.kind is bool else "N" if self.kind in (int, float) else "TEXT",
             min=self.minimum,
             max=self.maximum,
             rich_help_panel=self.panel,
