@@ -1,8 +1,9 @@
 """Hands a Kimi-Linear-sized cache between two processes, against a bare socket on the same link.
 
-python -m benchmarks.handoff [grpc] [nixl]
+python -m benchmarks.handoff [grpc|nixl]
 """
 
+import argparse
 import socket
 import statistics
 import subprocess
@@ -87,8 +88,6 @@ async def measure(transport: str, loaded: LoadedModel, prefill: PrefillProcess) 
 
 
 async def main(transports: list[str]) -> None:
-    if unknown := set(transports) - set(_TARGETS):
-        sys.exit(f"unknown transport {unknown.pop()}; use grpc or nixl")
     loaded = load_pool()
     with prefill_process(one_sided="nixl" in transports) as prefill:
         for transport in transports:
@@ -96,4 +95,7 @@ async def main(transports: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(main(sys.argv[1:] or list(_TARGETS)))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("transport", nargs="?", choices=_TARGETS, help="by default, both")
+    chosen = parser.parse_args().transport
+    uvloop.run(main([chosen] if chosen else list(_TARGETS)))
