@@ -17,7 +17,7 @@ from twinserve_decode.shaping import Shaper, Shaping
 from twinserve_decode.spans import DecodeSpans
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop
-from twinserve_engine.servicer import check_length, check_token_ids, write_token
+from twinserve_engine.messages import check_length, check_token_ids, write_token
 from twinserve_engine.telemetry import WorkerTelemetry
 from twinserve_kernels.parameters import MAX_TOP_LOGPROBS
 

@@ -1,7 +1,7 @@
-"""The gRPC service that every worker has, and the checks that both tiers' services share."""
+"""The gRPC service that every worker has."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import grpc
@@ -12,7 +12,6 @@ from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop, Tier
 from twinserve_engine.moe.recorder import ExpertRecorder
 from twinserve_engine.telemetry import WorkerTelemetry
-from twinserve_engine.tokens import ScoredToken
 
 
 class WorkerServicer(worker_pb2_grpc.WorkerServicer):
@@ -76,23 +75,3 @@ def _record_experts(
         groups = [worker_pb2.ExpertGroup(experts=group) for group in layer.placement.tolist()]
         reply.layers.add(name=name, counts=counts.tolist(), placement=groups)
     return reply
-
-
-def check_token_ids(loaded: LoadedModel, token_ids: Iterable[int]) -> None:
-    """Raises ValueError for ids that kernels, which index unchecked, must never see."""
-    if (highest := max(token_ids, default=0)) >= loaded.model.config.vocab_size:
-        raise ValueError(f"token id {highest} is outside the vocabulary")
-
-
-def check_length(loaded: LoadedModel, tokens: int) -> None:
-    """Likewise for the length of a sequence."""
-    if not tokens:
-        raise ValueError("token_ids is empty")
-    if tokens > (limit := loaded.capacity.context_length):
-        raise ValueError(f"{tokens} tokens are past this worker's context of {limit}")
-
-
-def write_token(entry: worker_pb2.DecodeOutput, token: ScoredToken) -> None:
-    entry.token_id, entry.logprob = token.token_id, token.logprob
-    entry.top_token_ids.extend(token.top_token_ids)
-    entry.top_logprobs.extend(token.top_logprobs)

@@ -10,7 +10,7 @@ from twinserve_common.mailbox import Mailbox
 from twinserve_common.prefixes import prefix_digests
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop
-from twinserve_engine.servicer import check_length, check_token_ids, write_token
+from twinserve_engine.messages import check_length, check_token_ids, write_token
 from twinserve_engine.telemetry import WorkerTelemetry
 from twinserve_engine.transport.grpc_sender import serve_fetch
 from twinserve_engine.transport.nixl import NixlLender

@@ -1,6 +1,7 @@
 """What `twinserve plan` predicts, against what the ranks of a gloo world send, read and hold."""
 
 import gc
+import math
 from collections import Counter
 from unittest import mock
 
@@ -172,7 +173,7 @@ def test_a_large_model_fits_on_a_screen_with_no_weights_and_no_gpu(tmp_path):
 def test_flagships_are_planned_at_their_real_size(tmp_path, model, billions, kv, gpus):
     write_config(model, tmp_path)
     config = read_model_config(tmp_path)
-    assert round(config.weight_count / 1e9) == billions
+    assert round(sum(map(math.prod, config.shapes.values())) / 1e9) == billions
     bits = {"FP8": 8.25, "INT4": 4.5}[config.quantizations[0].encoding.name]
     flags = f"--device cuda --tp-size {gpus} --dp-size {gpus // 8} --ep-size {gpus}"
     output = CliRunner().invoke(app, ["plan", str(tmp_path), *flags.split()]).output

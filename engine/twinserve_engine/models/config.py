@@ -124,10 +124,6 @@ class ModelConfig:
         groups = {q.group if q and q.encoding is Encoding.FP8 else None for q in kinds}
         return groups.pop() if len(groups) == 1 else None
 
-    @property
-    def weight_count(self) -> int:
-        return _count(self.shapes)
-
     def weight_bytes(self, shard: Self, itemsize: int) -> int:
         """What one rank holds, if plain matrices have `itemsize`. Vectors are kept in fp32."""
         total = 0
