@@ -254,7 +254,8 @@ def main() -> None:
         for name in "tokenizer.json", "tokenizer_config.json":
             shutil.copy(fetch_metadata(GRANITE, None) / name, folder)
         Path(folder, "config.json").write_text(json.dumps(MODEL))
-        with serve(folder, "--load-format", "dummy", "--log-level", "warning") as server:
+        flags = "--load-format", "dummy", "--cpu-threads", 1, "--log-level", "warning"
+        with serve(folder, *flags) as server:
             print_table(server, chosen)
 
 
