@@ -11,6 +11,7 @@ from tests.gateway.vocabularies import GRANITE, SMOLLM, reference
 from twinserve_common.errors import StartupError
 from twinserve_common.model_files import fetch_metadata
 from twinserve_common.tokenizer.chat_template import ChatTemplate
+from twinserve_common.tokenizer.export_cache import cached_export
 from twinserve_common.tokenizer.load import load_tokenizer, read_eos_ids
 from twinserve_gateway.detokenizer import Detokenizer, spell, whole_text
 from twinserve_gateway.errors import InvalidRequestError
@@ -150,7 +151,7 @@ def test_kimi_splits_by_its_own_pattern(loaded):
 def test_a_broken_file_is_one_line_at_startup(tmp_path, write, name, content, cause):
     (write(tmp_path) / name).write_text(content)
     with pytest.raises(StartupError, match=cause) as caught:
-        load_tokenizer(tmp_path)
+        Prompts(load_tokenizer(tmp_path))
     assert "\n" not in str(caught.value)
 
 
@@ -160,6 +161,19 @@ def test_a_broken_file_is_one_line_at_startup(tmp_path, write, name, content, ca
 def test_a_template_that_fails_or_leaves_its_sandbox_refuses_the_chat(source):
     with pytest.raises(ValueError, match="refused"):
         ChatTemplate(source, {}).render([{"role": "user", "content": "a"}])
+
+
+def test_an_export_is_reused_until_a_file_changes_or_the_cache_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (folder := tmp_path / "model").mkdir()
+    exported = cached_export(vocabularies.write_sentencepiece(folder))
+    (entry,) = (tmp_path / "cache/twinserve").iterdir()
+    entry.write_text('{"from": "the cache"}')
+    assert cached_export(folder) == {"from": "the cache"}
+    entry.write_text('{"from": ')
+    assert cached_export(folder) == exported
+    (folder / "chat_template.jinja").write_text("new")
+    assert cached_export(folder) == exported | {"chat_template": "new"}
 
 
 def test_eos_ids_come_from_every_place(loaded, tmp_path):

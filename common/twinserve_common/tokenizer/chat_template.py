@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -13,14 +13,16 @@ _GREETING = ({"role": "user", "content": "Hello"},)
 
 
 class ChatTemplate:
+    """Loads the renderer and compiles at its first use, which never comes in a worker."""
+
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         """`named_tokens` are the template's variables, such as bos_token."""
-        self._render = _import_renderer()
         self.source = source
         self._named_tokens = named_tokens
-        # Compiles the template now. It is free to refuse this particular conversation.
-        with suppress(ValueError):
-            self.render(_GREETING)
+
+    @cached_property
+    def _render(self) -> Callable[..., Any]:
+        return _import_renderer()
 
     def tells_apart(self, first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
         """Whether these two settings of its variables give different prompts."""
@@ -31,8 +33,9 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         """The prompt for the assistant's next turn. Raises ValueError if the template refuses."""
+        render = self._render
         try:
-            (prompt,), _ = self._render(
+            (prompt,), _ = render(
                 [list(messages)],
                 chat_template=self.source,
                 add_generation_prompt=True,

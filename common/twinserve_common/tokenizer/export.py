@@ -13,16 +13,22 @@ from typing import Any
 
 from twinserve_common.model_files import read_json, read_text
 
-_TEXT_FILES = (
+_SOURCE_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "config.json",
     "merges.txt",
     "special_tokens_map.json",
     "tokenizer.json",
+    "tokenizer.model",
     "tokenizer_config.json",
     "vocab.json",
 )
+
+
+def source_files(folder: Path) -> list[Path]:
+    """All that the export depends on."""
+    return [folder / name for name in _SOURCE_FILES if (folder / name).is_file()]
 
 
 def export(folder: Path) -> dict[str, Any]:
@@ -44,10 +50,10 @@ def export(folder: Path) -> dict[str, Any]:
 
 
 def _copy_as_plain_utf8(source: Path, target: Path) -> None:
-    for path in source.iterdir():
+    for path in source_files(source):
         if path.name == "tokenizer.model":
             (target / path.name).write_bytes(path.read_bytes())
-        elif path.name in _TEXT_FILES:
+        else:
             if path.suffix == ".json":
                 read_json(path)  # Unlike transformers, this names the file that is broken.
             (target / path.name).write_text(read_text(path), "utf-8")

@@ -1,26 +1,21 @@
 """Tokenizers that transformers knows, run by the `tokenizers` library."""
 
-import json
 import re
-import subprocess
-import sys
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 from tokenizers import decoders, normalizers
 
-from twinserve_common.errors import StartupError
-from twinserve_common.tokenizer import export
 from twinserve_common.tokenizer.base import Tokenizer
 from twinserve_common.tokenizer.chat_template import ChatTemplate
+from twinserve_common.tokenizer.export_cache import cached_export
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, folder: Path) -> None:
-        exported = _run_export(folder)
+        exported = cached_export(folder)
         self._pipeline = tokenizers.Tokenizer.from_str(exported["pipeline"])
         self._pipeline.no_truncation()
         self._pipeline.no_padding()
@@ -37,7 +32,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
         self._is_byte_level = isinstance(self._pipeline.decoder, decoders.ByteLevel)
         self._byte_of_character = _byte_level_alphabet()
-        self._token_bytes: dict[int, bytes | None] = {
+        self._token_bytes: dict[int, bytes] = {
             token_id: token.content.encode() for token_id, token in added.items()
         }
         self._word = self.encode("a", add_special_tokens=False)
@@ -52,9 +47,10 @@ class HuggingFaceTokenizer(Tokenizer):
         return encoding.ids
 
     def token_bytes(self, token_id: int) -> bytes | None:
-        if token_id not in self._token_bytes:
-            self._token_bytes[token_id] = self._spell(token_id)
-        return self._token_bytes[token_id]
+        spelling = self._token_bytes.get(token_id)
+        if spelling is None and (spelling := self._spell(token_id)) is not None:
+            self._token_bytes[token_id] = spelling
+        return spelling
 
     def _spell(self, token_id: int) -> bytes | None:
         token = self._pipeline.id_to_token(token_id)
@@ -86,16 +82,6 @@ class HuggingFaceTokenizer(Tokenizer):
                 if token.normalized and token.content in self._control_tokens
             ]
         )
-
-
-def _run_export(folder: Path) -> dict[str, Any]:
-    # -P keeps the working directory, which may be a checkpoint, off the import path.
-    command = [sys.executable, "-P", "-m", export.__name__, str(folder)]
-    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
-    if result.returncode != 0:
-        reason = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise StartupError(f"cannot load the tokenizer in {folder}: {reason or 'interrupted'}")
-    return json.loads(result.stdout.splitlines()[-1])
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:
