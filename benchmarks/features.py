@@ -111,21 +111,21 @@ def cases(rng: random.Random) -> Iterator[Case]:
         ("Prompt of CJK, characters", (16, 40_000), lambda n: complete(characters(0x4E00, n))),
         ("Prompt of emoji, characters", (16, 30_000), lambda n: complete(characters(0x1F300, n))),
         ("Conversation, messages", (1, 1000), lambda n: chat(1, messages=turns(n))),
-        ("Completion, tokens", (16, 512), lambda n: complete(words(8), n)),
-        ("Completion streamed, tokens", (16, 512), lambda n: complete(words(8), n, stream=True)),
-        ("Chat, tokens", (16, 512), chat),
-        ("Chat streamed, tokens", (512, 8192), lambda n: chat(n, stream=True)),
+        ("Completion, tokens", (16, 256), lambda n: complete(words(8), n)),
+        ("Completion streamed, tokens", (16, 256), lambda n: complete(words(8), n, stream=True)),
+        ("Chat, tokens", (16, 256), chat),
+        ("Chat streamed, tokens", (256, 8192), lambda n: chat(n, stream=True)),
         ("Chat, `n`", (2, 128), lambda n: chat(n=n)),
         ("Batch, prompts", (2, 512), lambda n: complete([words(16) for _ in range(n)])),
         ("`echo` with 20 logprobs, tokens", reply, lambda n: complete(
             words(n), 0, echo=True, logprobs=20)),
-        ("Chat with 20 logprobs, tokens", (16, 512), lambda n: chat(
+        ("Chat with 20 logprobs, tokens", (16, 256), lambda n: chat(
             n, logprobs=True, top_logprobs=20)),
-        ("256 tokens, stop strings", (1, 64), lambda n: chat(256, stop=names(n))),
-        ("256 tokens, `logit_bias` entries", (1, 1024), lambda n: chat(
-            256, logit_bias=dict.fromkeys(map(str, ids(n)), 1))),
-        ("256 tokens with penalties, prompt tokens", prompt, lambda n: complete(
-            ids(n), 256, repetition_penalty=1.1, frequency_penalty=0.5)),
+        ("128 tokens, stop strings", (1, 64), lambda n: chat(128, stop=names(n))),
+        ("128 tokens, `logit_bias` entries", (1, 1024), lambda n: chat(
+            128, logit_bias=dict.fromkeys(map(str, ids(n)), 1))),
+        ("128 tokens with penalties, prompt tokens", prompt, lambda n: complete(
+            ids(n), 128, repetition_penalty=1.1, frequency_penalty=0.5)),
         ("Tools", (1, 100), lambda n: chat(tools=tools(n))),
         ("Tools with `required`", (1, 100), lambda n: chat(
             tools=tools(n), tool_choice="required", ignore_eos=False)),
