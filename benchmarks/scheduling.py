@@ -25,7 +25,7 @@ from twinserve_prefill.pacing import WorkModel
 from twinserve_prefill.prefix_cache import PrefixCache
 from twinserve_prefill.scheduler import PrefillScheduler, Prompt
 
-RUNNING, WAITING, PAGES, CHUNK_TOKENS, STEPS = 256, 1_000, 40_000, 2_048, 2_000
+RUNNING, WAITING, PAGES, CHUNK_TOKENS, STEPS = 256, 1_000, 40_000, 2_048, 1_000
 
 
 class Traffic:

@@ -3,12 +3,15 @@
 import argparse
 import asyncio
 import json
+import math
 import random
 import statistics
 import sys
 from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
+
+from matplotlib.figure import Figure
 
 from benchmarks.workloads import WORKLOADS, Workload, warm_up
 from twinserve_cli.clients.connection import Client, connect
@@ -56,9 +59,9 @@ async def run_benchmark(
         }
 
 
-def format_table(urls: list[str], results: dict[Workload, Result]) -> str:
-    header = ["Workload", "Figure", *urls]
-    if len(urls) > 1:
+def format_table(names: list[str], results: dict[Workload, Result]) -> str:
+    header = ["Workload", "Figure", *names]
+    if len(names) > 1:
         header.append("vs best peer (>1 is ahead)")
     rows = [header]
     for workload, result in results.items():
@@ -73,6 +76,20 @@ def format_table(urls: list[str], results: dict[Workload, Result]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
 
+def save_plot(names: list[str], results: dict[Workload, Result], path: Path) -> None:
+    figure = Figure(figsize=(10, 1.9 * math.ceil(len(results) / 3)), layout="constrained")
+    for place, (workload, result) in enumerate(results.items(), start=1):
+        axes = figure.add_subplot(math.ceil(len(results) / 3), 3, place)
+        colors = ["tab:blue"] + ["darkgray"] * (len(names) - 1)
+        axes.bar_label(axes.barh(names, result.medians, color=colors), fmt="%.3g", padding=3)
+        better = "less" if workload.lower_is_better else "more"
+        axes.set(title=workload.name, xlabel=f"{workload.unit} ({better} is better)", xticks=[])
+        axes.margins(x=0.2)
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path)
+
+
 def log(message: str) -> None:
     print(message, file=sys.stderr)
 
@@ -81,7 +98,11 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url", metavar="URL", help="our server, such as http://127.0.0.1:8000")
     parser.add_argument(
-        "--peer", action="append", default=[], metavar="URL", help="a server to compare; repeatable"
+        "--peer",
+        action="append",
+        default=[],
+        metavar="[NAME=]URL",
+        help="a server to compare; repeatable",
     )
     parser.add_argument(
         "--only",
@@ -93,6 +114,7 @@ def parse_arguments() -> argparse.Namespace:
         "--repeat", type=int, default=1, metavar="N", help="report the median of N runs"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every run to FILE")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the medians in FILE")
     parser.add_argument(
         "--seed",
         type=int,
@@ -108,7 +130,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    urls = [arguments.url, *arguments.peer]
+    peers = [peer.rpartition("=") for peer in arguments.peer]
+    urls = [arguments.url, *(url for _, _, url in peers)]
+    names = ["Twinserve", *(name or url for name, _, url in peers)]
     workloads = [w for w in WORKLOADS if arguments.only is None or w.name in arguments.only]
     log(f"seed {arguments.seed}")
     try:
@@ -116,7 +140,9 @@ def main() -> None:
     except ClientError as error:
         sys.exit(f"benchmark failed: {error}")
 
-    print(format_table(urls, results))
+    print(format_table(names, results))
+    if arguments.plot:
+        save_plot(names, results, arguments.plot)
     if arguments.json:
         report = {
             "seed": arguments.seed,

@@ -10,10 +10,13 @@ def prefix_digests(token_ids: Sequence[int], salt: bytes, block_tokens: int) -> 
 
     The hash is cryptographic, so that nobody can craft a prompt that takes another's cache.
     """
-    tokens = memoryview(array("I", token_ids))
-    running = hashlib.blake2b(hashlib.blake2b(salt).digest(), digest_size=16)
-    digests = []
+    return digests_after(hashlib.blake2b(salt).digest(), token_ids, block_tokens)
+
+
+def digests_after(digest: bytes, token_ids: Sequence[int], block_tokens: int) -> list[bytes]:
+    """For the whole blocks that follow the prefix that `digest` stands for."""
+    tokens, digests = memoryview(array("I", token_ids)), []
     for end in range(block_tokens, len(tokens) + 1, block_tokens):
-        running.update(tokens[end - block_tokens : end])
-        digests.append(running.digest())
+        digest = hashlib.blake2b(digest + tokens[end - block_tokens : end], digest_size=16).digest()
+        digests.append(digest)
     return digests

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from twinserve_decode.shaping import Shaper
 from twinserve_engine.tokens import ScoredToken
@@ -27,8 +28,7 @@ class Ending(Enum):
     INVALID = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Output(NamedTuple):
     request_id: int
     position: int = 0
     token: ScoredToken | None = None

@@ -2,8 +2,9 @@
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from twinserve_decode.request import DecodeRequest, Ending, Output
@@ -23,7 +24,10 @@ class _Active:
     lease: Lease
     # Of the token that the next step feeds. It runs ahead of the outputs while a step is queued.
     position: int
+    # That of the step which samples its last token.
+    last_position: int
     fetching: bool
+    sampled: list[int] = field(default_factory=list)
 
 
 class Row(NamedTuple):
@@ -77,7 +81,7 @@ class DecodeScheduler:
         page_size = self._allocator.page_size
         for active in list(self._active.values()):
             lease, position = active.lease, active.position
-            if active.fetching or lease.released or position + 1 >= active.request.final_length:
+            if active.fetching or lease.released or position > active.last_position:
                 continue
             if (shaper := active.request.shaper) is not None:
                 if not shaper.is_ready:
@@ -95,26 +99,27 @@ class DecodeScheduler:
         for (request, lease, position), token in zip(rows, tokens, strict=True):
             if lease.released:  # It ended while this step was queued.
                 continue
+            active = self._active[request.request_id]
+            active.sampled.append(token.token_id)
             if request.shaper is not None:
                 request.shaper.accept(token.token_id)
                 if request.shaper.error:
-                    self._end(
-                        self._active[request.request_id], Ending.INVALID, request.shaper.error
-                    )
+                    self._end(active, Ending.INVALID, request.shaper.error)
                     continue
             ending = None
             if token.token_id in request.stop_token_ids:
                 ending = Ending.STOP
-            elif position + 2 == request.final_length:
+            elif position == active.last_position:
                 ending = Ending.LENGTH
             if ending is not None:
-                self._remove(self._active[request.request_id])
+                self._remove(active)
             outputs[request.deliver].append(Output(request.request_id, position + 1, token, ending))
         for deliver, batch in outputs.items():
             deliver(batch)
 
     def _admit(self) -> None:
-        for request in list(self._waiting.values()):
+        # No more than can be admitted, as copying a long queue at every step would be slow.
+        for request in list(islice(self._waiting.values(), self._allocator.free_slots)):
             known = len(request.token_ids)
             replicas = self._allocator.replicas_with_room(known, leave_room_to_grow=True)
             if not replicas:
@@ -123,7 +128,9 @@ class DecodeScheduler:
                 continue
             lease = self._allocator.lease(ROLE, known, replica)
             del self._waiting[request.request_id]
-            active = _Active(request, lease, position=known - 1, fetching=known > 1)
+            active = _Active(
+                request, lease, known - 1, request.final_length - 2, fetching=known > 1
+            )
             self._active[request.request_id] = active
             if active.fetching:
                 self._fetching += 1
@@ -168,6 +175,8 @@ class DecodeScheduler:
 
     def _remove(self, active: _Active) -> None:
         del self._active[active.request.request_id]
+        if active.sampled:  # The last has not been fed.
+            self._transport.offer(active.lease, [*active.request.token_ids, *active.sampled[:-1]])
         self._allocator.release(active.lease)
         if active.fetching:
             self._fetching -= 1

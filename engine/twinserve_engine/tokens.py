@@ -1,13 +1,12 @@
 """A token with its logprobs, whether decode sampled it or prefill scored it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 
-@dataclass(frozen=True, slots=True)
-class ScoredToken:
+class ScoredToken(NamedTuple):
     token_id: int
     logprob: float
     top_token_ids: Sequence[int] = ()

@@ -6,7 +6,9 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
+from twinserve_common.prefixes import digests_after
 from twinserve_engine.cache.allocator import Allocator, Lease
 from twinserve_engine.tokens import ScoredToken
 from twinserve_engine.transport.interface import Receiver
@@ -96,6 +98,8 @@ class PrefillScheduler:
         self._running: dict[int, _Job] = {}
         # Waiting requests, each with the job that must first reach a position.
         self._following: dict[int, tuple[_Job, int]] = {}
+        # The digests of each prompt whose lease decode goes on with, in the same pool.
+        self._lent_digests: WeakKeyDictionary[Lease, Sequence[bytes]] = WeakKeyDictionary()
 
     @property
     def running(self) -> int:
@@ -139,6 +143,17 @@ class PrefillScheduler:
             receiver.fail(reason)
         if prompt is not None:
             prompt.on_end(reason)
+
+    def keep_reply(self, lent: Lease, token_ids: Sequence[int]) -> None:
+        """Caches the pages that decode added to a prompt, for a chat's next turn.
+
+        A hybrid model could not resume after them, as decode takes no snapshots.
+        """
+        if (known := self._lent_digests.pop(lent, ())) and not self._cache.needs_snapshots:
+            rest = token_ids[len(known) * self._page_size :]
+            digests = [*known, *digests_after(known[-1], rest, self._page_size)]
+            self._cache.add_pages(lent, digests, range(len(known), len(digests)))
+            self._cache.touch(lent.replica, digests, ())
 
     def next_chunks(self, work_limit: float = math.inf) -> list[Chunk]:
         """For each replica, at most `chunk_tokens` tokens and about `work_limit` work.
@@ -232,9 +247,14 @@ class PrefillScheduler:
     def _follow_a_running_prompt(self, request_id: int, match: Match, replicas: list[int]) -> bool:
         """Waits for a running prompt that is about to cache more of this one."""
         digests = self._prompts[request_id].digests
+        if match.usable == len(digests):
+            return False
+        column, wanted = match.usable, digests[match.usable]
         for job in self._running.values():
-            shared = _shared_pages(digests, job.prompt.digests)
-            ahead = shared * self._page_size > max(job.computed, match.usable * self._page_size)
+            if column >= len(theirs := job.prompt.digests) or theirs[column] != wanted:
+                continue
+            shared = _shared_pages(digests, theirs)
+            ahead = shared * self._page_size > job.computed
             if ahead and job.lease.replica in replicas and job.receiver.has_room():
                 if self._cache.needs_snapshots:
                     job.snapshots.add(shared)
@@ -267,6 +287,7 @@ class PrefillScheduler:
             self._cache.touch(match.replica, digests[: match.usable], snapshots)
         allocator.grow(lease, receiver.tokens)
         if lease is receiver.lent:
+            self._lent_digests[lease] = digests
             lease = allocator.share(lease, ROLE)
         prompt.started_at = time.monotonic()
         cached = prompt.cached_tokens = match.usable * self._page_size

@@ -43,6 +43,18 @@ def test_a_hint_lets_the_very_next_prompt_resume(folder, uncached):
     assert ask(engine, BASE) == (uncached(BASE), 96)
 
 
+@pytest.mark.parametrize("reply_tokens, resumed", [(28, 112), (29, 128), (50, 144)])
+def test_the_next_turn_resumes_after_the_reply_unless_the_model_has_state(
+    folder, uncached, reply_tokens, resumed
+):
+    engine = LocalEngine(folder)
+    reply = engine.generate(BASE, reply_tokens, salt=SALT, resume_offsets=[100])
+    next_turn = BASE + [token.token_id for token in reply] + random_prompt(20)
+    has_state = engine.loaded.pool.snapshot_pages > 0
+    assert ask(engine, next_turn) == (uncached(next_turn), 96 if has_state else resumed)
+    assert ask(engine, next_turn, salt=b"another")[1] == 0
+
+
 def test_salts_share_nothing(folder):
     engine = LocalEngine(folder)
     cached = [ask(engine, BASE, salt, resume_offsets=[100])[1] for salt in (b"a", b"b", b"a")]

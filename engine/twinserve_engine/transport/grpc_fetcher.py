@@ -1,6 +1,7 @@
 """Decode's end of a handoff over gRPC."""
 
 import asyncio
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -12,6 +13,7 @@ from torch import Tensor
 from twinserve.v1.worker_pb2 import CacheFrame, FetchRequest
 from twinserve.v1.worker_pb2_grpc import PrefillStub
 from twinserve_common.security import ClusterCredentials
+from twinserve_engine.cache.allocator import Lease
 from twinserve_engine.cache.layout import CacheLayout, KvPart, Part, StatePart
 from twinserve_engine.loading import LoadedModel
 from twinserve_engine.loop import EngineLoop
@@ -44,6 +46,9 @@ class GrpcTransport:
 
     def cached_tokens(self, request_id: int, replica: int) -> int:
         return 0  # The cache is in another worker, and serves every replica alike.
+
+    def offer(self, lease: Lease, token_ids: Sequence[int]) -> None:
+        pass  # Pages never travel back to prefill.
 
     def start(self, fetch: Fetch) -> None:
         self._loaded.pool.allocator.grow(fetch.lease, fetch.tokens)

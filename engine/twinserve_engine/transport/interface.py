@@ -1,6 +1,6 @@
 """The two ends of a handoff. Every method here is called on the engine thread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -37,6 +37,9 @@ class Transport(Protocol):
     def cancel(self, request_id: int) -> None:
         """Nothing is written to the fetch's lease after this."""
 
+    def offer(self, lease: Lease, token_ids: Sequence[int]) -> None:
+        """Decode is about to release a fetched lease, which now holds the cache of these tokens."""
+
 
 class Receiver(Protocol):
     """Prefill's end."""
@@ -65,6 +68,8 @@ class CacheSource(Protocol):
         """None until the prompt has arrived."""
 
     def attach(self, request_id: int, receiver: Receiver) -> None: ...
+
+    def keep_reply(self, lent: Lease, token_ids: Sequence[int]) -> None: ...
 
     def abort(self, request_id: int, reason: str) -> None:
         """An unknown or finished request is ignored."""

@@ -1,5 +1,7 @@
 """Handoff inside one worker: prefill computes into decode's pages, and no bytes move."""
 
+from collections.abc import Sequence
+
 from twinserve_engine.cache.allocator import Lease
 from twinserve_engine.transport.interface import CacheSource, Fetch
 
@@ -16,6 +18,9 @@ class LocalTransport:
 
     def cancel(self, request_id: int) -> None:
         self._source.abort(request_id, "decode cancelled its fetch")
+
+    def offer(self, lease: Lease, token_ids: Sequence[int]) -> None:
+        self._source.keep_reply(lease, token_ids)
 
 
 class _LocalReceiver:

@@ -141,13 +141,16 @@ def _attend_strand(
     _list_block(cache, row, head, start, end, tokens)
     while start < end:
         following = _next_block(strand, start + BLOCK)
-        # After this strand, a thread most likely takes the next one, and then the next head.
+        # After this strand, a thread most likely takes the next one, then the next head or row.
         if following < end:
             _list_block(cache, row, head, following, end, upcoming)
         elif strand + 1 < STRANDS and _next_block(strand + 1, first) < end:
             _list_block(cache, row, head, _next_block(strand + 1, first), end, upcoming)
+        elif head + 1 < cache.heads:
+            _list_block(cache, row, head + 1, first, end, upcoming)
         else:
-            _list_block(cache, row, (head + 1) % cache.heads, first, end, upcoming)
+            later = min(row + queries.rows, attention.rows - 1, attention.live_rows[0] - 1)
+            _list_block(cache, later, 0, first, cache.positions[later] + 1, upcoming)
         block = Block(start, min(BLOCK, end - start), tokens, upcoming)
         if cache.is_fp8:
             for t in range(BLOCK):

@@ -341,6 +341,7 @@ class CpuKernels:
         """`x` in the form that `weights` multiply. Only the rows that are tasks of `rows` count."""
         if weights.storage != INT8:
             return x
+        assert x.shape[1] < 2 * weights.inputs, "heads cannot be INT8"
         out = self._empty(len(x), integer_rows.words_in_row(weights.inputs, weights.group))
         self._launch(integer_rows.round_rows, rows, x, weights.inputs, weights.group, out)
         return out

@@ -98,8 +98,8 @@ def multiply_strip(
         count = min(TILE_ROWS, end - start)
         for r in range(count):
             rows[r] = x[start + r if is_null(sources) else sources[start + r]]
-        if expands:
-            _multiply_expanded(rows, 0, count, depth, expanded, sums, ahead, ahead_step, scaling)
+        if expands:  # No prefetching: the next strip's codes will be read in one stream.
+            _multiply_expanded(rows, 0, count, depth, expanded, sums, expanded, 0, scaling)
         elif storage == BF16:
             _multiply_bf16(rows, 0, count, depth, panels, sums, ahead, ahead_step)
         elif storage == FP16:
