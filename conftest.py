@@ -1,4 +1,4 @@
-"""Without a GPU, Triton kernels run under Triton's interpreter.
+"""The environment of the tests. Without a GPU, Triton kernels run under Triton's interpreter.
 
 Triton reads the variable whenever a kernel is decorated, its own included, and transformers may
 import it at any time. Only this file is sure to be loaded before that.
@@ -15,6 +15,9 @@ if not torch.cuda.is_available() and find_spec("triton"):
     from tests.support.interpreter import search_language_less_often
 
     search_language_less_often()
+
+# A second thread would only spin beside a tiny model, on a core that another test needs.
+os.environ["TWINSERVE_CPU_THREADS"] = "1"
 
 
 def pytest_runtest_setup(item):

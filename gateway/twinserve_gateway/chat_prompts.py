@@ -12,6 +12,9 @@ from twinserve_gateway.formats import detect_format
 from twinserve_gateway.request import Conversation
 from twinserve_gateway.resume_offsets import find_resume_offsets
 
+# For a template that does not name an effort. GLM's would take it as its highest.
+_NEAREST = {"minimal": "low", "medium": "high"}
+
 
 @dataclass(frozen=True)
 class RenderedChat:
@@ -75,7 +78,8 @@ class ChatPrompts:
         elif effort is not None:
             if not self._reads_effort:
                 raise InvalidRequestError(field, "this model's chat template has no efforts")
-            variables["reasoning_effort"] = effort
+            is_named = effort in self._template.source
+            variables["reasoning_effort"] = effort if is_named else _NEAREST.get(effort, effort)
         if len(wishes) > 1:
             raise InvalidRequestError(field, "thinking cannot be both on and off")
         if wishes:

@@ -5,9 +5,6 @@ import subprocess
 import sys
 import threading
 from functools import lru_cache
-from pathlib import Path
-
-from llguidance import _lib as llguidance_core
 
 from twinserve_common.grammar import GrammarVocabulary
 from twinserve_common.tokenizer.base import Tokenizer
@@ -18,12 +15,9 @@ MAX_COMPILE_S = 3
 # grammar's size. A grammar this short can do neither, and a longer one is tried in a child process.
 _HARMLESS_CHARACTERS = 2 << 10
 _REMEMBERED_VERDICTS = 64
-# It has a fraction of a thread's usual stack, so that what passes is safe in any thread. It
-# imports only llguidance's extension module, since the package takes five times as long.
+# It has a fraction of a thread's usual stack, so that what passes is safe in any thread.
 _TRIAL = f"""
-import resource, sys, threading
-sys.path.append(sys.argv[1])
-import _lib as llguidance
+import resource, sys, threading, llguidance
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_CPU, ({MAX_COMPILE_S}, {MAX_COMPILE_S}))
 threading.stack_size(2 << 20)
@@ -73,7 +67,7 @@ class GrammarChecker:
 def _survives_trial(grammar: str) -> bool:
     # The trial's vocabulary is the bytes and a few special tokens, one of which stands for all.
     grammar = re.sub(r"<\[\d+\]>", "<[256]>", grammar)
-    command = [sys.executable, "-P", "-S", "-c", _TRIAL, str(Path(llguidance_core.__file__).parent)]
+    command = [sys.executable, "-P", "-c", _TRIAL]
     trial = subprocess.run(command, input=grammar.encode(), capture_output=True)
     if trial.returncode > 0:  # A grammar can end it only by a signal.
         raise RuntimeError(f"cannot try a grammar: {trial.stderr.decode(errors='replace')}")

@@ -142,6 +142,8 @@ def test_a_constraint_leaves_room_for_reasoning_only_where_it_is_open(model):
 def test_reasoning_effort_reaches_the_template(model):
     model.ask("", reasoning_effort="high")
     assert model.prompt_text.startswith("high")
+    model.ask("", reasoning_effort="minimal")  # Which the template does not name.
+    assert model.prompt_text.startswith("low")
     reply = model.ask("Cold.", reasoning_effort="none")
     assert reply.choices[0].message.content == "Cold."
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,12 @@ def test_a_second_load_compiles_nothing_unless_the_file_is_damaged(compilations)
     assert len(compilations) == 2
 
 
+def test_loads_that_start_together_compile_once(compilations):
+    with ThreadPoolExecutor() as pool:
+        assert all(loaded[fill] for loaded in pool.map(library.load_kernels, [[fill]] * 3))
+    assert len(compilations) == 1
+
+
 def test_only_files_that_have_long_gone_unused_are_removed(compilations):
     library.load_kernels([fill])
     used = library.cache_path([fill])
@@ -45,7 +52,7 @@ def test_only_files_that_have_long_gone_unused_are_removed(compilations):
     for path in used, stale:
         os.utime(path, (0, 0))
     library.load_kernels([fill])
-    assert set(used.parent.iterdir()) == {used, recent}
+    assert set(used.parent.glob("*.bin")) == {used, recent}
 
 
 def test_kernels_load_without_a_writable_cache(compilations, tmp_path, caplog):

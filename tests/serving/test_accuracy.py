@@ -50,7 +50,7 @@ def worst_error(model, prompts, replies):
 
 
 def check_embedded_and_split(name, load_oracle, prompts, layouts=()):
-    with serve(name) as server:
+    with serve(name, "--cpu-threads", 2) as server:
         embedded = ask(server, prompts)
     with serve(name, *SPLIT, "--chunked-prefill-size", 23) as server:
         assert ask(server, prompts) == embedded

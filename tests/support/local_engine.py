@@ -14,9 +14,8 @@ from twinserve_prefill.scheduler import Prompt
 class LocalEngine:
     def __init__(self, folder, device=None, **settings):
         """On the CPU back end, unless given a `Device`."""
-        settings = WorkerSettings(
-            str(folder), **{"max_running_requests": 16, "device": "cpu"} | settings
-        )
+        defaults = {"max_running_requests": 16, "device": "cpu", "cpu_threads": 1}
+        settings = WorkerSettings(str(folder), **defaults | settings)
         self.loaded = load_for_role("embedded", settings, device=device)
         self.decode, self.prefill = embed_tiers(self.loaded, settings)
         if not settings.rank:

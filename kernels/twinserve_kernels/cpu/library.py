@@ -6,12 +6,13 @@ import os
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import llvmlite
 import numba
+from filelock import FileLock
 from llvmlite import binding as llvm
 
 from twinserve_kernels.cpu.kernel import Kernel
@@ -20,6 +21,7 @@ from twinserve_kernels.cpu.target import CPU_FEATURES, CPU_NAME
 logger = logging.getLogger(__name__)
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_LONGEST_WAIT_S = 300
 _UNUSED_SECONDS_BEFORE_REMOVAL = 30 * 24 * 3600
 
 
@@ -31,11 +33,15 @@ def load_kernels(kernels: Sequence[Kernel]) -> dict[Kernel, int]:
         cpu=CPU_NAME, features=CPU_FEATURES, opt=3, codemodel="jitdefault", jit=True
     )
     path = cache_path(kernels)
-    code = _read(path)
-    if code is None:
-        logger.info("Compiling the CPU kernels, once for this machine")
-        code = machine.emit_object(link(kernels, machine))
-        _write(path, code)
+    if (code := _read(path)) is None:
+        with ExitStack() as turn:
+            # Processes that start together would otherwise all compile, on the same cores.
+            with suppress(OSError):
+                turn.enter_context(FileLock(path.with_name("cpu-kernels.lock"), _LONGEST_WAIT_S))
+            if (code := _read(path)) is None:
+                logger.info("Compiling the CPU kernels, once for this machine")
+                code = machine.emit_object(link(kernels, machine))
+                _write(path, code)
     _remove_unused(path)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -93,7 +99,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, code: bytes) -> None:
-    """Renames a finished file into place, so that processes starting together need no lock."""
+    """Renames a finished file into place, so that readers need no lock."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
