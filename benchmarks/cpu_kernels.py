@@ -1,6 +1,6 @@
 """Times the CPU kernels alone, on random bf16 weights in the shapes of a real model.
 
-    python benchmarks/cpu_kernels.py granite [--profile] [STEP ...]
+    python -m benchmarks.cpu_kernels granite [--profile] [STEP ...]
 
 A step is prefill:ROWS:START or decode:ROWS:CONTEXT[:SHARED], where the rows share SHARED tokens.
 Each figure is the best of several runs of a whole step, greedy sampling included.

@@ -1,6 +1,6 @@
 """Perplexity on a text file, for each of several servers that hold the same model.
 
-    python benchmarks/perplexity.py TEXT URL [URL ...]
+    python -m benchmarks.perplexity TEXT URL [URL ...]
 
 The text is cut into passages, each scored by itself through `echo`. Every server after the first is
 compared with the first.
