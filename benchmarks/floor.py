@@ -4,7 +4,8 @@
 
 `hybrid` is the first 8 layers of Ling-3.0-tiny, with dummy weights. The floor gives every matrix
 product and every pass over the cache the longer of its arithmetic at the machine's peak and its
-bytes at the machine's bandwidth. It computes all prompts at once, then decodes all clients at once.
+bytes at the machine's bandwidth, each the better of our kernel's and torch's. Routing is taken to
+be uniform. The floor computes all prompts at once, then decodes all clients at once.
 """
 
 import argparse
@@ -58,7 +59,13 @@ class Machine:
             ms = best_ms(lambda: kernels.linear(x, matrix, batch), seconds=2)
             return rows * outputs * 512 / ms * 1e3
 
-        return cls(products_per_second(384, 2048), products_per_second(1, 2**19) * _WEIGHT_BYTES)
+        square, large = torch.randn(1024, 1024), torch.ones(2**27)
+        torch_products = 1024**3 / best_ms(lambda: square @ square, seconds=1) * 1e3
+        torch_bytes = large.nbytes / best_ms(large.sum, seconds=1) * 1e3
+        return cls(
+            max(torch_products, products_per_second(384, 2048)),
+            max(torch_bytes, products_per_second(1, 2**19) * _WEIGHT_BYTES),
+        )
 
     def seconds(self, products: float, moved_bytes: float) -> float:
         return max(products / self.products_per_second, moved_bytes / self.bytes_per_second)

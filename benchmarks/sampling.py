@@ -12,6 +12,7 @@ from typing import Any
 
 from benchmarks.workloads import random_words
 from twinserve_cli.clients.connection import Client, connect
+from twinserve_cli.clients.errors import ClientError
 
 _CLIENTS, _TOKENS = 16, 48
 _PERSON = {
@@ -43,6 +44,8 @@ async def seconds_per_step(client: Client, rng: random.Random, options: dict[str
 
     # A chat's first chunk may hold only its role.
     chats = [times[1:] for times in await asyncio.gather(*(chunk_times() for _ in range(_CLIENTS)))]
+    if max(map(len, chats)) < 0.9 * _TOKENS:
+        raise ClientError(f"{client.url}: no chat had a chunk for nearly every token")
     start, end = max(times[0] for times in chats), min(times[-1] for times in chats)
     return (end - start) / max(sum(start < at <= end for at in times) for times in chats)
 

@@ -1,4 +1,4 @@
-"""The host's time for a step with 256 requests running and 1,000 waiting, with no model.
+"""The time to schedule a step with 256 requests running and 1,000 waiting, with no model.
 
     python -m benchmarks.scheduling
 

@@ -134,7 +134,9 @@ async def measure_turns(client: Client, rng: random.Random) -> float:
             reply = await client.post("/v1/chat/completions", body)
             content = reply["choices"][0]["message"]["content"]
             messages.append({"role": "assistant", "content": content})
-            tokens += reply["usage"]["completion_tokens"]
+            if (count := reply["usage"]["completion_tokens"]) != body["max_tokens"]:
+                raise ClientError(f"{client.url}: a reply ended after {count} tokens")
+            tokens += count
         return tokens
 
     started_at = time.perf_counter()

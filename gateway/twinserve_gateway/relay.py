@@ -1,5 +1,6 @@
 """Runs one request on the workers, in as many attempts as preemptions and failures make it take."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import closing
 
@@ -41,13 +42,13 @@ class Relay:
         self.cached_tokens = 0
         # Known at the same time, if `run` asks for them.
         self.prompt_scores: Sequence[DecodeOutput] = ()
-        admission.join(self)
+        self._lane = admission.join(self, request.prompt_length)
 
     async def outputs(self) -> AsyncGenerator[list[DecodeOutput], None]:
         """Yields the tokens that have arrived since it last did."""
         request, retries, needs = self._request, self._retries, self._needs
         try:
-            await self._admission.wait_for_turn(self)
+            await self._lane.wait_for_turn(self)
             while True:
                 route = await self._pool.route(needs)
                 if needs.refuge is not None:
@@ -79,14 +80,24 @@ class Relay:
                     if not any(worker.is_draining for worker in attempt.suspects):
                         needs.refuge = retries.refuge
                         await retries.spend(spent_before, attempt.suspects, last.error)
-                elif ending != DecodeOutput.ENDING_PREEMPTED:
+                elif ending == DecodeOutput.ENDING_PREEMPTED:
+                    needs.refuge = None
+                else:
                     return
+        except (asyncio.CancelledError, GeneratorExit):
+            if self.timeline.finish_reason is None:
+                self._lane.note_abandoned(self, request=retries)
+            raise
         finally:
-            self._admission.leave(self, has_finished=self.timeline.finish_reason is not None)
+            if self.timeline.finish_reason is not None:
+                self._lane.note_finished()
+            self._lane.leave(self)
+            self._admission.leave(self)
 
     async def _begin(self, attempt: Attempt, fingerprint: str) -> None:
         """The first token is here."""
         self._needs.fingerprint = fingerprint
+        self._lane.leave(self)
         self._admission.begin_streaming(self)
         report = await attempt.prefill_report()
         self.timeline.begin(report)

@@ -75,6 +75,7 @@ class Gateway:
 
         self._settings, self._folder = settings, folder
         self._admission = Admission(settings.max_queued_requests, self.pool.window)
+        self.pool.on_change = self._admission.fill_windows
         self._core = Core(self.model_name, planner, self.pool, access, self._admission, monitor)
         self._monitoring = monitor.running(metrics_listener)
         self._cleanup = AsyncExitStack()

@@ -13,7 +13,7 @@ from twinserve_gateway.routing import Needs, Route, choose_route, with_partners
 from twinserve_gateway.worker_link import Worker
 
 _DESCRIBE_TIMEOUT_S = 2.0
-# A decode worker's window, in requests and as a share of its slots. The larger counts.
+# A worker's window in requests, and a decode worker's as a share of its slots. The larger counts.
 LEAST_WINDOW, _WINDOW_SHARE = 32, 1 / 8
 _Found = TypeVar("_Found")
 
@@ -32,6 +32,7 @@ class WorkerPool:
         self._changed = asyncio.Event()
         self._is_closed = False
         self.can_serve = False
+        self.on_change: Callable[[], None] = lambda: None
         # They outlast the workers that gave them.
         self.last_limits: ModelLimits | None = None
 
@@ -63,6 +64,7 @@ class WorkerPool:
         """
         slots = (worker.tiers["decode"].slots for worker in self.serving("decode"))
         window = sum(max(LEAST_WINDOW, count * _WINDOW_SHARE) for count in slots)
+        window = max(window, LEAST_WINDOW * len(self.serving("prefill")))
         return window if window and self.can_serve else math.inf
 
     async def describe(self) -> dict[Worker, DescribeResponse]:
@@ -121,3 +123,4 @@ class WorkerPool:
             )
         self._changed.set()
         self._changed.clear()
+        self.on_change()

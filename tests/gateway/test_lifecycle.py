@@ -15,7 +15,7 @@ from tests.gateway.stack import MODEL, PATIENCE_S, Stack, events, eventually
 from tests.gateway.vocabularies import write_sentencepiece
 from twinserve.v1.inference_pb2 import GenerateRequest
 from twinserve_common.errors import StartupError
-from twinserve_gateway import admission
+from twinserve_gateway import lane
 from twinserve_gateway.planner import Planner
 from twinserve_gateway.workers import LEAST_WINDOW
 
@@ -110,12 +110,24 @@ def test_workers_get_a_window_of_the_queue_and_a_batch_is_served_whole(split):
         assert len(events(response.iter_lines())) == 100
 
 
+def test_a_short_prompt_is_not_held_behind_long_ones(split):
+    _, decode = split.workers
+    decode.hold_outputs = True
+    with split.stream(prompt=[5] * 256, n=LEAST_WINDOW + 1, max_tokens=1) as long:
+        eventually(lambda: len(decode.adds) >= LEAST_WINDOW)
+        with split.stream(prompt=[5], max_tokens=1) as short:
+            eventually(lambda: len(decode.adds) > LEAST_WINDOW)
+            assert decode.adds[LEAST_WINDOW].prompt_length == 1
+            decode.hold_outputs = False
+            assert events(short.iter_lines()) and events(long.iter_lines())
+
+
 @pytest.mark.parametrize(
     ("standing_s", "order"), [(math.inf, [0, 1, 2, 3, 4, 6, 7]), (0, [0, 7, 6, 1, 4, 3, 2])]
 )
 def test_a_standing_queue_serves_the_newest_first_but_not_only(monkeypatch, standing_s, order):
-    monkeypatch.setattr(admission, "STANDING_S", standing_s)
-    queue, served = admission.Admission(100, window=lambda: 1), []
+    monkeypatch.setattr(lane, "STANDING_S", standing_s)
+    queue, served = lane.Lane(window=lambda: 1), []
 
     async def request():
         task = asyncio.current_task()
@@ -124,7 +136,7 @@ def test_a_standing_queue_serves_the_newest_first_but_not_only(monkeypatch, stan
             served.append(int(task.get_name()))
             await asyncio.sleep(0)
         finally:
-            queue.leave(task, has_finished=True)
+            queue.leave(task)
 
     async def crowd():
         tasks = [asyncio.create_task(request(), name=str(number)) for number in range(8)]
@@ -137,22 +149,27 @@ def test_a_standing_queue_serves_the_newest_first_but_not_only(monkeypatch, stan
 
 
 def test_the_window_narrows_only_while_clients_abandon_more_than_they_finish():
-    queue, running = admission.Admission(100, window=lambda: 16), []
+    queue, running = lane.Lane(window=lambda: 16), []
 
     async def request():
         await queue.wait_for_turn(task := asyncio.current_task())
         running.append(task)
 
-    async def running_after(count, has_finished):
+    async def running_after(count, has_finished, request=None):
         for _ in range(count):
-            queue.leave(running.pop(), has_finished)
+            if has_finished:
+                queue.note_finished()
+            else:
+                queue.note_abandoned(running[-1], request or running[-1])
+            queue.leave(running.pop())
             await asyncio.sleep(0)
         return len(running)
 
     async def crowd():
-        tasks = [asyncio.create_task(request()) for _ in range(100)]
+        tasks = [asyncio.create_task(request()) for _ in range(200)]
         await asyncio.sleep(0)
         assert await running_after(5, has_finished=True) == 16
+        assert await running_after(10, has_finished=False, request=tasks[0]) == 15
         assert await running_after(30, has_finished=False) == 1
         assert await running_after(20, has_finished=True) == 16
         assert not all(task.done() for task in tasks)
