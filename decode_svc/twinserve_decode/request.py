@@ -3,13 +3,23 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from functools import cached_property
+
+import numpy as np
 
 from twinserve_decode.shaping import Shaper
 from twinserve_engine.tokens import ScoredToken
 
+PACKED_CHOICE = np.dtype(
+    [
+        *((name, np.int32) for name in ("top_k", "top_count")),
+        *((name, np.float32) for name in ("temperature", "top_p", "min_p")),
+        ("seed", np.uint64),
+    ]
+)
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True)
 class TokenChoice:
     temperature: float = 0.0
     top_p: float = 1.0
@@ -18,6 +28,12 @@ class TokenChoice:
     min_p: float = 0.0
     # None: nobody will read the logprobs, which a shaped request then gets after its shaping.
     top_logprobs: int | None = 0
+
+    @cached_property
+    def packed(self) -> bytes:
+        """As one `PACKED_CHOICE`. Every step needs it, for every row."""
+        fields = self.top_k, self.top_logprobs or 0, self.temperature, self.top_p, self.min_p
+        return np.array((*fields, self.seed), PACKED_CHOICE).tobytes()
 
 
 class Ending(Enum):
@@ -28,7 +44,8 @@ class Ending(Enum):
     INVALID = auto()
 
 
-class Output(NamedTuple):
+@dataclass(slots=True)  # Not frozen, which is three times as slow to make.
+class Output:
     request_id: int
     position: int = 0
     token: ScoredToken | None = None

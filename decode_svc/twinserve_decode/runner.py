@@ -95,7 +95,7 @@ class DecodeRunner:
             finish_launched()
             shaped = [
                 (place, row.request.shaper, row.request.choice.top_logprobs is not None)
-                for place, row in zip(staged.places, rows, strict=True)
+                for place, row in zip(staged.places.tolist(), rows, strict=True)
                 if row.request.shaper is not None
             ]
             edits, masks = gather_edits([(place, shaper) for place, shaper, _ in shaped])

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
 
 from twinserve_decode.request import DecodeRequest, Ending, Output
 from twinserve_engine.cache.allocator import Allocator, Lease
@@ -30,7 +29,8 @@ class _Active:
     sampled: list[int] = field(default_factory=list)
 
 
-class Row(NamedTuple):
+@dataclass(slots=True)
+class Row:
     request: DecodeRequest
     lease: Lease
     position: int
@@ -96,9 +96,10 @@ class DecodeScheduler:
 
     def complete(self, rows: Sequence[Row], tokens: Sequence[ScoredToken]) -> None:
         outputs = defaultdict(list)
-        for (request, lease, position), token in zip(rows, tokens, strict=True):
-            if lease.released:  # It ended while this step was queued.
+        for row, token in zip(rows, tokens, strict=True):
+            if row.lease.released:  # It ended while this step was queued.
                 continue
+            request, position = row.request, row.position
             active = self._active[request.request_id]
             active.sampled.append(token.token_id)
             if request.shaper is not None:

@@ -1,11 +1,11 @@
 """A decode step's inputs and results in their host-side forms, for all replicas at once."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 import numpy as np
 
+from twinserve_decode.request import PACKED_CHOICE
 from twinserve_decode.sampling import draw_uniforms
 from twinserve_decode.scheduler import Row
 from twinserve_engine.tokens import ScoredToken, read_tokens
@@ -35,13 +35,14 @@ class StagedStep:
         self, rows: Sequence[Row], replicas: int, bucket_for: Callable[[int], int]
     ) -> None:
         self._rows = rows
-        row_replicas = [row.lease.replica for row in rows]
-        counts = Counter(row_replicas)
-        size = bucket_for(max(counts.values()))
-        places = {replica: iter(range(replica * size, (replica + 1) * size)) for replica in counts}
-        self.places = [next(places[replica]) for replica in row_replicas]
+        row_replicas = np.array([row.lease.replica for row in rows])
+        counts = np.bincount(row_replicas)
+        size = bucket_for(int(counts.max()))
+        self.places = np.empty_like(row_replicas)
+        for replica, count in enumerate(counts.tolist()):
+            self.places[row_replicas == replica] = replica * size + np.arange(count)
         values = _describe(rows)
-        values[Input.LIVE_ROWS] = [counts[replica] for replica in row_replicas]
+        values[Input.LIVE_ROWS] = counts[row_replicas]
         # [input, replica, row]
         self.inputs = np.zeros((len(Input), replicas, size), np.int32)
         self.inputs.reshape(len(Input), -1)[:, self.places] = values
@@ -55,18 +56,16 @@ class StagedStep:
 def _describe(rows: Sequence[Row]) -> np.ndarray:
     integers = np.zeros((len(Input), len(rows)), np.int32)
     floats = integers.view(np.float32)
-    choices = [row.request.choice for row in rows]
+    choices = np.frombuffer(b"".join([row.request.choice.packed for row in rows]), PACKED_CHOICE)
     integers[Input.TOKEN_ID] = [_input_token(row) for row in rows]
     integers[Input.POSITION] = [row.position for row in rows]
     integers[Input.SLOT] = [row.lease.slot for row in rows]
-    integers[Input.TOP_COUNT] = [choice.top_logprobs or 0 for choice in choices]
-    if any(choice.temperature for choice in choices):
-        integers[Input.TOP_K] = [choice.top_k for choice in choices]
-        floats[Input.TEMPERATURE] = [choice.temperature for choice in choices]
-        floats[Input.TOP_P] = [choice.top_p for choice in choices]
-        floats[Input.MIN_P] = [choice.min_p for choice in choices]
-        seeds = np.array([choice.seed for choice in choices], np.uint64)
-        floats[Input.UNIFORM] = draw_uniforms(seeds, integers[Input.POSITION])
+    integers[Input.TOP_COUNT] = choices["top_count"]
+    if choices["temperature"].any():
+        integers[Input.TOP_K] = choices["top_k"]
+        floats[Input.TEMPERATURE] = choices["temperature"]
+        floats[Input.TOP_P], floats[Input.MIN_P] = choices["top_p"], choices["min_p"]
+        floats[Input.UNIFORM] = draw_uniforms(choices["seed"], integers[Input.POSITION])
     return integers
 
 

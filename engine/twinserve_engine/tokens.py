@@ -1,12 +1,13 @@
 """A token with its logprobs, whether decode sampled it or prefill scored it."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 
-class ScoredToken(NamedTuple):
+@dataclass(slots=True)  # Not frozen, which is three times as slow to make.
+class ScoredToken:
     token_id: int
     logprob: float
     top_token_ids: Sequence[int] = ()

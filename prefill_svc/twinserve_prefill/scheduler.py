@@ -44,7 +44,7 @@ class Prompt:
     started_at: float = 0.0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Job:
     request_id: int
     prompt: Prompt
@@ -98,6 +98,8 @@ class PrefillScheduler:
         self._running: dict[int, _Job] = {}
         # Waiting requests, each with the job that must first reach a position.
         self._following: dict[int, tuple[_Job, int]] = {}
+        # The pages that running prompts did not find cached, which spares a search of them all.
+        self._being_computed: set[bytes] = set()
         # The digests of each prompt whose lease decode goes on with, in the same pool.
         self._lent_digests: WeakKeyDictionary[Lease, Sequence[bytes]] = WeakKeyDictionary()
 
@@ -222,11 +224,13 @@ class PrefillScheduler:
     def _release(self, job: _Job) -> None:
         self._cache.touch(job.lease.replica, job.prompt.digests, job.snapshots)
         self._allocator.release(job.lease)
+        found = job.prompt.cached_tokens // self._page_size
+        self._being_computed.difference_update(job.prompt.digests[found:])
 
     def _admit(self) -> None:
         """Leases a whole prompt at once, so that a started request can always finish."""
-        for request_id, receiver in list(self._receivers.items()):
-            prompt = self._prompts.get(request_id)
+        for request_id in list(self._receivers):
+            prompt, receiver = self._prompts.get(request_id), self._receivers[request_id]
             if prompt is None or self._awaits_a_prefix(request_id):
                 continue
             if receiver.tokens != len(prompt.token_ids):
@@ -247,14 +251,11 @@ class PrefillScheduler:
     def _follow_a_running_prompt(self, request_id: int, match: Match, replicas: list[int]) -> bool:
         """Waits for a running prompt that is about to cache more of this one."""
         digests = self._prompts[request_id].digests
-        if match.usable == len(digests):
+        if match.usable == len(digests) or digests[match.usable] not in self._being_computed:
             return False
-        column, wanted = match.usable, digests[match.usable]
         for job in self._running.values():
-            if column >= len(theirs := job.prompt.digests) or theirs[column] != wanted:
-                continue
-            shared = _shared_pages(digests, theirs)
-            ahead = shared * self._page_size > job.computed
+            shared = _shared_pages(digests, job.prompt.digests)
+            ahead = shared * self._page_size > max(job.computed, match.usable * self._page_size)
             if ahead and job.lease.replica in replicas and job.receiver.has_room():
                 if self._cache.needs_snapshots:
                     job.snapshots.add(shared)
@@ -289,6 +290,7 @@ class PrefillScheduler:
         if lease is receiver.lent:
             self._lent_digests[lease] = digests
             lease = allocator.share(lease, ROLE)
+        self._being_computed.update(digests[match.usable :])
         prompt.started_at = time.monotonic()
         cached = prompt.cached_tokens = match.usable * self._page_size
         self._running[request_id] = _Job(request_id, prompt, receiver, lease, cached, snapshots)

@@ -54,11 +54,10 @@ class _CountedIds:
         return taken
 
     def release(self, held: int) -> None:
-        self.leases[held] -= 1
-        if not self.leases[held]:
-            del self.leases[held]
-            if held not in self.kept:
-                heappush(self._returned, held)
+        if others := self.leases.pop(held) - 1:
+            self.leases[held] = others
+        elif held not in self.kept:
+            heappush(self._returned, held)
 
     def drop(self, kept: int) -> None:
         self.kept.remove(kept)
