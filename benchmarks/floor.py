@@ -146,7 +146,7 @@ def report(folder: Path, model: str, flags: list[str], with_transformers: bool) 
     flops = 2 * machine.products_per_second
     print(f"{flops / 1e9:.0f} GFLOP/s, {machine.bytes_per_second / 1e9:.1f} GB/s")
     floor = Floor(read_model_config(folder), machine)
-    with serve(model, *flags) as server:
+    with serve(model, "--log-level", "warning", *flags) as server:
         rates = asyncio.run(measure_rates(server.url))
     theirs = transformers_rates(folder) if with_transformers else {}
     for name, size in _SIZES.items():

@@ -56,7 +56,9 @@ class WorkerProcesses:
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 env={**os.environ, **environment},
-                start_new_session=True,  # Ctrl-C reaches the launcher alone, which stops in order.
+                # Ctrl-C reaches the launcher alone, which stops in order. Not a session each,
+                # since Linux may share cores evenly among sessions, whatever their niceness.
+                preexec_fn=os.setpgrp,
             )
             self._ranks.append(process)
             settings = replace(

@@ -71,7 +71,7 @@ def load_model(
         checkpoint = Checkpoint(shards, blueprint.stored_config, blueprint.asked_dtype)
         dtype = checkpoint.dtype
     report("preparing kernels (slow only the first time)")
-    device = device or open_device(settings, dtype)
+    device = device or open_device(settings, dtype, prefills)
     source: WeightSource = checkpoint or DummyWeights(config, dtype, device.kernels.device)
     if checkpoint and config is blueprint.stored_config:
         weight_bytes = checkpoint.bytes(shard, device.kernels.dtype)
