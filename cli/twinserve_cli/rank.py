@@ -1,5 +1,6 @@
 """Makes this process one rank of a worker, for the rest of its life."""
 
+import gc
 import os
 import signal
 import sys
@@ -30,8 +31,11 @@ def become_rank(
     # Until it serves there is nothing to drain, and a container's first process gets no signal
     # that it does not handle.
     signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
+    gc.disable()  # torch's import makes no garbage, but would be searched for it many times.
     from twinserve_cli.worker import run_worker
 
+    gc.freeze()
+    gc.enable()
     status = 1
     try:
         uvloop.run(run_worker(role, settings, endpoint, report))

@@ -8,8 +8,10 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import huggingface_hub
 import psutil
 import pytest
+import torch
 
 from tests.support.server import SMOLLM, SPLIT, serve, serve_command, wait_until
 from tests.support.tiny_models import edit_config
@@ -43,11 +45,13 @@ def test_the_printed_curl_line_and_the_openai_client_chat():
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_no_process_outlives_the_launcher(tiny, how):
+def test_decode_gives_way_to_prefill_and_no_process_outlives_the_launcher(tiny, how):
     with serve(tiny("llama")[1], *SPLIT) as server:
         children = psutil.Process(server.process.pid).children(recursive=True)
         assert {worker["pid"] for worker in server.workers()} == {child.pid for child in children}
         assert len(children) == 2
+        niceness = {each["role"]: psutil.Process(each["pid"]).nice() for each in server.workers()}
+        assert niceness["decode"] > niceness["prefill"] or torch.cuda.is_available()
         server.process.send_signal(how)
         assert server.process.wait(30) == (0 if how == signal.SIGINT else -how)
         wait_until(lambda: all(map(is_gone, children)))
@@ -90,7 +94,9 @@ def test_a_port_in_use_is_one_line(tiny):
         assert str(port) in refusal(tiny("llama")[1], "--port", port)
 
 
-def test_ctrl_c_while_the_tokenizer_loads_stops_quietly():
+def test_ctrl_c_while_the_tokenizer_loads_stops_quietly(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # So that the tokenizer is not cached.
     options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(serve_command(SMOLLM), **options) as process:
         launcher = psutil.Process(process.pid)

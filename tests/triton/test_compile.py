@@ -21,6 +21,7 @@ each_target = pytest.mark.parametrize("arch", GPUS)
 def reports():
     """By target. Each compiles in a process of its own, which is not under the interpreter."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # Only profilers read it.
 
     def compile_for(arch):
         workload = "tests.triton.real_models:typical_steps"
