@@ -174,8 +174,8 @@ def attend_shared(
     run, head = divmod(unit, cache.heads)
     group, end = attention.group, int64(shared.tokens[run])
     if strand * _STRETCH < end:
-        rows = int64(shared.first_rows[run]), int64(shared.row_counts[run])
-        queries = _Queries(rows[0], rows[1], head * group, group, head)
+        first_row, rows = int64(shared.first_rows[run]), int64(shared.row_counts[run])
+        queries = _Queries(first_row, rows, head * group, group, head)
         panel = stack_floats((1 + attention.layout.key_dim) * LANES)
         _gather(queries, attention, cache, panel)
         _attend_strand(strand, queries, panel, attention, cache, 0, end, shared.partials[task])

@@ -1,4 +1,4 @@
-"""Rows as 16-bit integers, by which INT8 weights multiply about twice as fast as by floats.
+"""Rows as 16-bit integers, by which INT8 weights multiply faster than by floats.
 
 Such a row is a word for each pair of inputs, then a float for each group of inputs: its scale.
 Rounding moves an input by at most 2^-16 of its group's largest, far less than INT8 moves a weight.
